@@ -1,0 +1,63 @@
+"""What a back end is given for one step: plain arrays, with no request in sight."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+
+PAGE_TOKENS = 16  # a page holds this many positions of one KV head, in all layers
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A staircase of token rows.
+
+    A run is some consecutive tokens of one sequence, and the rows are the runs end to end. Runs
+    are sorted by tier, widest first, so the rows of any range of tiers are contiguous. An output
+    asks for the logits of a row at the row's tier or, where tiers nest, a lower one. Outputs are
+    sorted likewise, and there may be none.
+    """
+
+    tiers: Ints  # [runs]
+    starts: Ints  # [runs] the position of the run's first token; the KV before it is in the cache
+    lengths: Ints  # [runs]
+    pages: Ints  # [runs, kv_heads, blocks]; stale past the run's last position and its tier's heads
+    tokens: Ints  # [rows]
+    carried: Ints  # [rows] the output of the previous step whose sample is this row's token, or -1
+    output_rows: Ints  # [outputs]
+    output_tiers: Ints  # [outputs]
+
+    @property
+    def row_tiers(self) -> Ints:
+        return np.repeat(self.tiers, self.lengths)
+
+    @property
+    def row_runs(self) -> Ints:
+        return np.repeat(np.arange(len(self.tiers), dtype=np.int32), self.lengths)
+
+    @property
+    def first_rows(self) -> Ints:
+        return np.cumsum(self.lengths, dtype=np.int32) - self.lengths
+
+    @property
+    def positions(self) -> Ints:
+        return np.arange(len(self.tokens), dtype=np.int32) + np.repeat(self.starts - self.first_rows, self.lengths)
+
+
+@dataclass(frozen=True)
+class Draws:
+    """How to sample each output. `sampling.sample` defines the result."""
+
+    temperature: Floats  # 0 is greedy; anything else is at least 1e-5
+    top_k: Ints  # 0 keeps all
+    top_p: Floats
+    min_p: Floats
+    keys: NDArray[np.uint64]  # of the noise
+
+
+def stairs(tiers: Ints, tier_count: int) -> Ints:
+    """Entry t counts the items at tier t or above, so tiers [a, b) are items [stairs[b], stairs[a])."""
+    return np.cumsum(np.bincount(tiers, minlength=tier_count + 1)[::-1], dtype=np.int32)[::-1].copy()

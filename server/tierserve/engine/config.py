@@ -1,0 +1,20 @@
+"""The choices that an engine is started with."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Speculate = Literal["auto", "on", "off"]
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    backend: Literal["auto", "native", "triton", "torch"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "int8"] = "auto"
+    threads: int | None = None  # by default, what the CPU quota and the affinity mask allow
+    kv_cache_mb: float | None = None  # by default, sized from the model and the free memory
+    max_running: int = 256
+    max_queue: int = 1024
+    speculate: Speculate = "auto"
+    prefix_cache: bool = True
+    calibrate: bool = True  # without it, start-up is quicker and the first forecasts are rough

@@ -1,0 +1,17 @@
+"""Faults that the user can fix. Commands print them as one line, with no traceback."""
+
+
+class TierserveError(Exception):
+    """The message names the cause and the fix."""
+
+
+class ModelError(TierserveError):
+    """A checkpoint is missing, damaged, or of a kind that we do not run."""
+
+
+class InvalidRequest(TierserveError, ValueError):
+    """A request that no server state would make servable. `param` is the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param

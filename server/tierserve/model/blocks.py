@@ -1,0 +1,79 @@
+"""The block description: one form for every family, and all that a back end knows of a model.
+
+Weights are read on demand, so a back end can convert them one at a time. The parts compare by
+identity, so a back end can key its converted copies on them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tierserve.model.spec import Span, Spec
+
+Read = Callable[[], Tensor]  # gives a CPU tensor of any float type and any strides
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """For the rows of `tiers`: y[start:stop] = scale * weight @ x[:inputs]."""
+
+    tiers: range
+    start: int
+    stop: int
+    inputs: int
+    read: Read  # [stop - start, inputs]
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """The blocks that hold a given tier tile that tier's outputs from 0, with no gap or overlap."""
+
+    blocks: tuple[Block, ...]
+
+    @property
+    def outputs(self) -> int:
+        return max(block.stop for block in self.blocks)
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """Spans and gains, each indexed by tier. `Spec.norm` says whether the mean is taken out."""
+
+    spans: tuple[tuple[Span, ...], ...]
+    gains: tuple[Read, ...]  # [the tier's width]; tiers that share a gain hold prefixes of it
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """Normalises q and k per head, rotates them, stores k and v, attends, and applies the gate.
+
+    Its input has one record per KV head, so that a tier's share is a prefix. With G query heads to
+    a KV head, a record is G queries, a key, a value and, if attention is gated, G gates, each of
+    `head_dim` features. Its output is the query heads in order.
+    """
+
+    layer: int
+    q_gain: Read | None  # [heads * head_dim] of the top tier; None where heads are not normalised
+    k_gain: Read | None
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    attn_norm: Norm
+    qkv: Matrix  # gives the records that `Attention` describes
+    attention: Attention
+    out: Matrix
+    ffn_norm: Norm
+    up: Matrix  # output 2j goes through silu and multiplies output 2j + 1
+    down: Matrix
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    spec: Spec
+    embedding: Read  # [vocab_size, the top tier's width]
+    layers: tuple[Layer, ...]
+    final_norm: Norm
+    readout: Matrix

@@ -1,0 +1,156 @@
+"""The shape of a supernet and of its tiers. Fields are named after the keys of `model.json`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from typing import Literal
+
+from tierserve.errors import InvalidRequest
+
+FIVE_TIER_NAMES = ("low", "medium", "high", "extra", "max")
+
+
+class Family(StrEnum):
+    SHELL = "shell"
+    STAIRFORMER = "stairformer"
+    STANDALONE = "standalone"
+    MATFORMER = "matformer"
+    FULLY_ELASTIC = "fully-elastic"
+    LLAMA = "llama"
+
+
+@dataclass(frozen=True)
+class Tier:
+    index: int  # among the served tiers, lowest first
+    name: str
+    size: int  # the paper's s
+    width: int
+    ffn_width: int
+    heads: int
+    kv_heads: int
+    loss: float | None
+
+
+@dataclass(frozen=True)
+class Span:
+    """The features [start, stop), normalised by the statistics of [stats_start, stop)."""
+
+    stats_start: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """A configuration with every default resolved."""
+
+    type: Literal["shell", "dense", "llama"]
+    vocab_size: int
+    seq_len: int
+    n_layers: int
+    base_width: int
+    head_dim: int
+    ffn_hidden: int
+    supported: tuple[int, ...]
+    trained: tuple[int, ...]
+    mode: Literal["full", "ffn"] = "full"
+    gated_attention: bool = True
+    norm: Literal["rms", "layer"] = "rms"
+    norm_eps: float = 1e-5
+    residual_scale: float = 1.0
+    width_multiplier: float = 1.0
+    ffn_expansion: float = 1.0
+    internal_scaling: bool = True
+    alpha: float | Literal["learnable"] = "learnable"
+    init_std: float = 0.0033
+    readout_scaling: Literal["init_lr", "multiplier"] = "init_lr"
+    trunk_norm: Literal["group", "block", "cumulative"] = "group"
+    terminal_norm: Literal["full", "trunk"] = "full"
+    separate_terminal_norms: bool = True
+    readout: Literal["separate", "shared"] = "separate"
+    stage_grad_scale: float = 1.0
+    width_router: bool = False
+    width_router_hidden: int = 256
+
+    # Keys of our own. Names and losses are keyed by tier size.
+    tier_names: Mapping[int, str] = field(default_factory=dict)
+    tier_losses: Mapping[int, float] = field(default_factory=dict)
+    keep_trunk_norm: bool = False  # an extracted core has one tier, yet keeps its supernet's norm
+
+    # Llama only: the paper's families have width / head_dim heads of each kind.
+    n_heads: int | None = None
+    n_kv_heads: int | None = None
+    rope_theta: float = 10_000.0
+    tie_embeddings: bool = False
+
+    @property
+    def family(self) -> Family:
+        if self.type == "llama":
+            return Family.LLAMA
+        if self.type == "dense":
+            return Family.MATFORMER if self.mode == "ffn" else Family.FULLY_ELASTIC
+        if len(self.supported) == 1:
+            return Family.STANDALONE
+        return Family.STAIRFORMER if self.trunk_norm == "cumulative" else Family.SHELL
+
+    @property
+    def nested(self) -> bool:
+        """Whether a tier's hidden states and KV are a prefix of the next tier's."""
+        return self.type != "dense"
+
+    @cached_property
+    def tiers(self) -> tuple[Tier, ...]:
+        """The tiers worth serving, which are the trained ones, lowest first."""
+        return tuple(self._tier(index, size) for index, size in enumerate(self.trained))
+
+    def tier(self, name: str, param: str = "tier") -> Tier:
+        """Finds a tier by its name in any letter case. `low` and `max` stand for the two ends."""
+        names = {tier.name.lower(): tier for tier in self.tiers}
+        found = ({"low": self.tiers[0], "max": self.tiers[-1]} | names).get(name.lower())
+        if found is None:
+            raise InvalidRequest(f"Unknown {param} {name[:64]!r}: use one of {', '.join(names)}.", param)
+        return found
+
+    def units(self, size: int) -> int:
+        """The model width of a tier, in base widths."""
+        return 1 if self.family is Family.MATFORMER else size
+
+    def width(self, size: int) -> int:
+        return self.units(size) * self.base_width
+
+    def iota(self, units: int) -> int:
+        """The paper's ι: the part of a width that µ-Elastic compensates inside a supernet."""
+        return units if self.internal_scaling else 1
+
+    @property
+    def branch_scale(self) -> float:
+        """The paper's ρ, which multiplies the output of every attention and FFN."""
+        return 1.0 if self.type == "llama" else self.residual_scale * 32 / self.n_layers
+
+    def trunk_spans(self, size: int) -> tuple[Span, ...]:
+        if self.type != "shell" or (len(self.supported) == 1 and not self.keep_trunk_norm):
+            return (Span(0, 0, self.width(size)),)
+        ends = [end for end in self.supported if end <= size] if self.trunk_norm == "group" else range(1, size + 1)
+        stops = [self.width(end) for end in ends]
+        return tuple(
+            Span(0 if self.trunk_norm == "cumulative" else start, start, stop)
+            for start, stop in zip([0, *stops], stops, strict=False)
+        )
+
+    def terminal_spans(self, size: int) -> tuple[Span, ...]:
+        return self.trunk_spans(size) if self.terminal_norm == "trunk" else (Span(0, 0, self.width(size)),)
+
+    def kv_values(self, tier: Tier) -> int:
+        """How many numbers one token adds to the KV cache."""
+        return 2 * self.n_layers * tier.kv_heads * self.head_dim
+
+    def _tier(self, index: int, size: int) -> Tier:
+        width, ffn_width = self.width(size), size * self.ffn_hidden
+        heads = self.n_heads or width // self.head_dim
+        if len(self.supported) == len(FIVE_TIER_NAMES):
+            usual_name = FIVE_TIER_NAMES[self.supported.index(size)]
+        else:
+            usual_name = f"width_{ffn_width if self.family is Family.MATFORMER else width}"
+        name = self.tier_names.get(size, usual_name)
+        return Tier(index, name, size, width, ffn_width, heads, self.n_kv_heads or heads, self.tier_losses.get(size))

@@ -1,0 +1,1 @@
+"""Which tier serves a request: the latency model and the policy."""
