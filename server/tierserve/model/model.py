@@ -1,12 +1,17 @@
 """A model as it was opened: its spec, weights that are read on demand, and its tokenizer."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer
-from torch import Tensor
 
 from tierserve.model.spec import Spec
+
+if TYPE_CHECKING:  # the HTTP process opens a model for its spec and tokenizer, and has no need of torch
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -31,3 +36,22 @@ class Model:
     weights: Mapping[str, Tensor]  # under the export format's names; each lookup reads afresh
     vocabulary: Vocabulary
     revision: str = ""
+
+
+class LazyWeights(Mapping[str, "Tensor"]):
+    """Makes a tensor when it is looked up, and keeps none."""
+
+    def __init__(self, readers: Mapping[str, Callable[[], Tensor]]) -> None:
+        self._readers = readers
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._readers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)

@@ -1,0 +1,175 @@
+"""`model.json` to a Spec and back. The authors write only the keys that a user set, so the defaults live here."""
+
+import difflib
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, fields
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from tierserve.errors import ModelError
+from tierserve.model.spec import Spec
+
+FORMAT_VERSION = 1  # of the keys that we add; a file without them is in the authors' format and has no version
+
+
+class Rule(NamedTuple):
+    wanted: str
+    holds: Callable[[Any], bool]
+
+
+def _one_of(*choices: str) -> Rule:
+    return Rule(f"one of {', '.join(choices)}", lambda value: value in choices)
+
+
+def _by_size(rule: Rule) -> Rule:
+    return Rule(
+        f"an object that gives each tier's size {rule.wanted}",
+        lambda value: (
+            isinstance(value, Mapping) and all(str(k).isdecimal() and rule.holds(v) for k, v in value.items())
+        ),
+    )
+
+
+COUNT = Rule("a whole number above zero", lambda value: type(value) is int and value > 0)
+NUMBER = Rule("a number", lambda value: type(value) in (int, float) and math.isfinite(value))
+POSITIVE = Rule("a number above zero", lambda value: NUMBER.holds(value) and value > 0)
+FLAG = Rule("true or false", lambda value: isinstance(value, bool))
+SIZES = Rule(
+    "an increasing list of whole numbers above zero",
+    lambda value: (
+        isinstance(value, list | tuple)
+        and len(value) > 0
+        and all(map(COUNT.holds, value))
+        and all(a < b for a, b in pairwise(value))
+    ),
+)
+NAME = Rule(  # it ends up in model ids, headers and metric labels
+    "a name of letters, digits, '_', '.' and '-' other than 'auto'",
+    lambda value: (
+        isinstance(value, str) and bool(re.fullmatch(r"[\w.-]+", value, re.ASCII)) and value.lower() != "auto"
+    ),
+)
+
+SHELL_RULES = {
+    "trunk_norm": _one_of("group", "block", "cumulative"),
+    "terminal_norm": _one_of("full", "trunk"),
+    "separate_terminal_norms": FLAG,
+    "readout": _one_of("separate", "shared"),
+    "stage_grad_scale": Rule("a number from 0 to 1", lambda value: NUMBER.holds(value) and 0 <= value <= 1),
+    "width_router": FLAG,
+    "width_router_hidden": COUNT,
+}
+OWN_RULES = {
+    "tier_names": _by_size(NAME),
+    "tier_losses": _by_size(NUMBER),
+    "keep_trunk_norm": FLAG,
+    "n_heads": COUNT,
+    "n_kv_heads": COUNT,
+    "rope_theta": POSITIVE,
+    "tie_embeddings": FLAG,
+}
+RULES = {
+    "type": _one_of("shell", "dense", "llama"),
+    **dict.fromkeys(("vocab_size", "seq_len", "n_layers", "base_width", "head_dim", "ffn_hidden"), COUNT),
+    "supported": SIZES,
+    "trained": SIZES,
+    "mode": _one_of("full", "ffn"),
+    "gated_attention": FLAG,
+    "norm": _one_of("rms", "layer"),
+    **dict.fromkeys(("norm_eps", "residual_scale", "width_multiplier", "ffn_expansion", "init_std"), POSITIVE),
+    "parameterization": _one_of("mu_elastic", "sp"),
+    "internal_scaling": FLAG,
+    "alpha": Rule('a number or "learnable"', lambda value: value == "learnable" or NUMBER.holds(value)),
+    "proxy_width": COUNT,
+    "readout_scaling": _one_of("init_lr", "multiplier"),
+    **SHELL_RULES,
+    **OWN_RULES,
+}
+SPEED_KEYS = ("matmul", "fused_norm", "activation_checkpointing")  # they choose among the authors' kernels
+
+COMMON_DEFAULTS = {"type": "shell", "vocab_size": 50432, "seq_len": 2048, "n_layers": 32, "proxy_width": 128}
+TYPE_DEFAULTS: dict[str, dict[str, Any]] = {
+    "shell": {"base_width": 128, "head_dim": 128, "ffn_hidden": 128, "supported": (4, 5, 6, 7, 8)},
+    "dense": {"base_width": 64, "head_dim": 64, "ffn_hidden": 256, "supported": (6, 7, 8, 9, 10)},
+    "llama": {
+        "base_width": 4096,
+        "head_dim": 128,
+        "ffn_hidden": 11008,
+        "supported": (1,),
+        "gated_attention": False,
+        "parameterization": "sp",
+    },
+}
+SP_DEFAULTS = {"width_multiplier": 1.0, "ffn_expansion": 1.0, "internal_scaling": False, "alpha": 1.0}
+
+
+def parse_spec(config: Mapping[str, Any]) -> Spec:
+    values = COMMON_DEFAULTS | _checked(config)
+    values = TYPE_DEFAULTS[values["type"]] | values
+    if values.pop("parameterization", "mu_elastic") == "sp":
+        values = SP_DEFAULTS | values
+    values.setdefault("width_multiplier", values["base_width"] / values["proxy_width"])
+    values.setdefault("ffn_expansion", values["ffn_hidden"] / values["base_width"])
+    del values["proxy_width"]
+    values["supported"] = tuple(values["supported"])
+    values["trained"] = tuple(values.get("trained", values["supported"]))
+    for key in ("tier_names", "tier_losses"):
+        values[key] = {int(size): value for size, value in values.get(key, {}).items()}
+    spec = Spec(**values)
+    _check_consistent(spec)
+    return spec
+
+
+def spec_json(spec: Spec) -> dict[str, Any]:
+    """Spells out the authors' keys. Ours, and their version, appear only where they say something."""
+    values: dict[str, Any] = json.loads(json.dumps(asdict(spec)))
+    usual = {field.name for field in fields(spec) if values[field.name] in (field.default, {})}
+    left_out = {*(usual & OWN_RULES.keys()), *(SHELL_RULES if spec.type != "shell" else ())}
+    if spec.type != "dense":
+        left_out.add("mode")
+    config = {key: value for key, value in values.items() if key not in left_out}
+    if spec.type == "llama" or config.keys() & OWN_RULES.keys():
+        config["format_version"] = FORMAT_VERSION
+    return config
+
+
+def _checked(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that shape the model, less the nulls, which ask for the default."""
+    version = config.get("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise ModelError(f"The model has format_version {version!r} and we read {FORMAT_VERSION}: upgrade tierserve.")
+    given = {k: v for k, v in config.items() if v is not None and k not in (*SPEED_KEYS, "format_version")}
+    for key, value in given.items():
+        if key not in RULES:
+            close = difflib.get_close_matches(key, RULES, n=1)
+            raise ModelError(
+                f"Unknown model key {key!r}: " + (f"did you mean {close[0]!r}?" if close else "remove it.")
+            )
+        if not RULES[key].holds(value):
+            raise ModelError(f"The model key {key!r} must be {RULES[key].wanted}, not {value!r:.80}.")
+    return given
+
+
+def _check_consistent(spec: Spec) -> None:
+    if not set(spec.trained) <= set(spec.supported):
+        raise ModelError(f"'trained' {list(spec.trained)} must be drawn from 'supported' {list(spec.supported)}.")
+    if spec.head_dim % 2:
+        raise ModelError(f"'head_dim' must be even, as rotation pairs its features, not {spec.head_dim}.")
+    if spec.type == "llama":
+        top = spec.tiers[-1]
+        if spec.supported != (1,) or spec.gated_attention:
+            raise ModelError(
+                "A model of type llama has one tier and no gate: remove 'supported' and 'gated_attention'."
+            )
+        if top.heads == 0 or top.heads % top.kv_heads:
+            raise ModelError(f"The {top.heads} attention heads must be a multiple of the {top.kv_heads} KV heads.")
+    elif spec.n_heads or spec.n_kv_heads or spec.tie_embeddings:
+        raise ModelError("'n_heads', 'n_kv_heads' and 'tie_embeddings' are for models of type llama: remove them.")
+    elif spec.base_width % spec.head_dim:
+        raise ModelError(f"'head_dim' ({spec.head_dim}) must divide 'base_width' ({spec.base_width}).")
+    names = [tier.name.lower() for tier in spec.tiers]
+    if len(set(names)) < len(names):
+        raise ModelError(f"Each tier needs a name of its own, but 'tier_names' makes them {', '.join(names)}.")

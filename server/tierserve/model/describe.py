@@ -1,0 +1,139 @@
+"""Turns a model of any family into the block description. Nothing large is read until a back end asks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from tierserve.model import effective
+from tierserve.model.blocks import Attention, Block, Layer, Matrix, Network, Norm, Read
+from tierserve.model.layout import matrix_shapes
+from tierserve.model.model import Model
+from tierserve.model.spec import Family, Spec
+
+
+@dataclass(frozen=True)
+class Step:
+    """The outputs that size `size` has beyond size `below`, computed for `tiers`."""
+
+    tiers: range
+    below: int
+    size: int
+
+
+def describe(model: Model) -> Network:
+    spec = model.spec
+    top = spec.tiers[-1]
+    stair, apart, together = _staircase(spec), _apart(spec), [Step(range(len(spec.tiers)), 0, top.size)]
+    if spec.family is Family.MATFORMER:
+        attention, up, down, readout = together, stair, apart, together
+    elif spec.family is Family.FULLY_ELASTIC:
+        attention = up = down = readout = apart
+    else:
+        attention, up, down, readout = stair, stair, stair, apart
+
+    @cache  # tiers with the same gain get the same reader, so a back end keeps one copy
+    def gain(name: str, width: int = top.width) -> Read:
+        return lambda: model.weights[name][:width]
+
+    trunk_spans = tuple(spec.trunk_spans(tier.size) for tier in spec.tiers)
+
+    def norm(name: str) -> Norm:
+        return Norm(trunk_spans, tuple(gain(name, tier.width) for tier in spec.tiers))
+
+    def layer(index: int) -> Layer:
+        prefix, matrix = f"blocks.{index}", partial(_matrix, model, index)
+        q_gain, k_gain = (f"{prefix}.attn.{head}_norm.weight" for head in "qk")
+        head_gains = (gain(q_gain), gain(k_gain)) if q_gain in model.weights else (None, None)
+        return Layer(
+            attn_norm=norm(f"{prefix}.attn_norm.weight"),
+            qkv=matrix(attention, ("attn.qkv", "attn.gate") if spec.gated_attention else ("attn.qkv",), _records),
+            attention=Attention(index, *head_gains),
+            out=matrix(attention, ("attn.out",), _alone, spec.branch_scale),
+            ffn_norm=norm(f"{prefix}.ffn_norm.weight"),
+            up=matrix(up, ("mlp.w1", "mlp.w3"), _interleaved),
+            down=matrix(down, ("mlp.w2",), _alone, spec.branch_scale / spec.ffn_expansion),
+        )
+
+    return Network(
+        spec=spec,
+        embedding=lambda: model.weights["embed.weight"][:, : top.width],
+        layers=tuple(layer(index) for index in range(spec.n_layers)),
+        final_norm=Norm(
+            tuple(spec.terminal_spans(tier.size) for tier in spec.tiers),
+            tuple(gain(effective.terminal_gain_name(model, tier.size), tier.width) for tier in spec.tiers),
+        ),
+        readout=Matrix(tuple(_readout(model, step) for step in readout)),
+    )
+
+
+def _staircase(spec: Spec) -> list[Step]:
+    """Each step serves every tier that reaches it. A shell that was not trained still feeds the tiers above it."""
+    sizes = [size for size in (spec.supported if spec.type == "shell" else spec.trained) if size <= spec.trained[-1]]
+    return [
+        Step(range(sum(trained < size for trained in spec.trained), len(spec.trained)), below, size)
+        for below, size in zip([0, *sizes], sizes, strict=False)
+    ]
+
+
+def _apart(spec: Spec) -> list[Step]:
+    return [Step(range(tier.index, tier.index + 1), 0, tier.size) for tier in spec.tiers]
+
+
+def _readout(model: Model, step: Step) -> Block:
+    spec, read = model.spec, partial(effective.readout, model, step.size)
+    return Block(step.tiers, 0, spec.vocab_size, spec.width(step.size), read, effective.readout_scale(model, step.size))
+
+
+def _matrix(
+    model: Model,
+    layer: int,
+    steps: list[Step],
+    names: tuple[str, ...],
+    join: Callable[[Spec, list[Tensor]], Tensor],
+    scale: float = 1.0,
+) -> Matrix:
+    """The stored matrices `names`, which read the same input, made into one by `join`."""
+    spec = model.spec
+
+    def outputs(size: int) -> int:
+        return sum(matrix_shapes(spec, size)[name][0] for name in names) if size else 0
+
+    def block(step: Step) -> Block:
+        def read() -> Tensor:
+            return join(spec, [_rows(model, layer, name, step) for name in names])
+
+        inputs = matrix_shapes(spec, step.size)[names[0]][1]
+        return Block(step.tiers, outputs(step.below), outputs(step.size), inputs, read, scale)
+
+    return Matrix(tuple(map(block, steps)))
+
+
+def _rows(model: Model, layer: int, name: str, step: Step) -> Tensor:
+    spec = model.spec
+    if spec.type == "dense":  # only its up projections have a step above another
+        return effective.dense_matrix(model, layer, name, step.size, step.below * spec.ffn_hidden)
+    suffix = "weight" if spec.type == "llama" else f"weight_{spec.supported.index(step.size)}"
+    return model.weights[f"blocks.{layer}.{name}.{suffix}"]
+
+
+def _alone(spec: Spec, matrices: list[Tensor]) -> Tensor:
+    return matrices[0]
+
+
+def _interleaved(spec: Spec, matrices: list[Tensor]) -> Tensor:
+    return torch.stack(matrices, dim=1).flatten(0, 1)
+
+
+def _records(spec: Spec, matrices: list[Tensor]) -> Tensor:
+    """Gathers the queries, key, value and gates of each KV head."""
+    qkv, *gate = matrices
+    top = spec.tiers[-1]
+    group = top.heads // top.kv_heads
+    units = len(qkv) // (3 * spec.base_width) if spec.type == "shell" else 1  # a shell stores Q, K, V unit by unit
+    keys = len(qkv) // units // (group + 2)
+    parts = [*qkv.unflatten(0, (units, -1)).split([group * keys, keys, keys], dim=1), *gate]
+    kv_heads = units * keys // spec.head_dim
+    return torch.cat([part.reshape(kv_heads, -1, qkv.shape[1]) for part in parts], dim=1).flatten(0, 1)

@@ -1,0 +1,84 @@
+"""The two kinds of file that a checkpoint is read from: JSON and safetensors. Neither can carry code."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
+
+from tierserve.errors import ModelError
+from tierserve.model.layout import Shape
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    dtype: str
+    shape: Shape
+    offset: int
+
+    def read(self) -> Tensor:
+        """Reads rather than maps: a mapped page counts as our memory, and faults if the file is replaced."""
+        import torch
+
+        tensor = torch.empty(self.shape, dtype=getattr(torch, DTYPES[self.dtype]))
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
+                raise ModelError(f"{self.path} was cut short while it was being read: start again once it is whole.")
+        return tensor
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise ModelError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(value, dict):
+        raise ModelError(f"{path} must hold a JSON object.")
+    return value
+
+
+def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """What a folder's safetensors hold, by their headers alone."""
+    return {name: tensor for file in weight_files(folder) for name, tensor in _header(folder / file).items()}
+
+
+def weight_files(folder: Path) -> list[str]:
+    if (folder / WEIGHTS_FILE).exists() or not (folder / INDEX_FILE).exists():
+        return [WEIGHTS_FILE]
+    shards = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(shards, dict) or not all(Path(str(file)).name == file for file in shards.values()):
+        raise ModelError(f"{folder / INDEX_FILE} needs a 'weight_map' that names files in its own folder.")
+    return sorted(set(shards.values()))
+
+
+def _header(path: Path) -> dict[str, StoredTensor]:
+    if not path.exists():
+        raise ModelError(f"{path} is missing. Weights are read from safetensors only, never from .bin or .pt files.")
+    try:
+        # The library checks that the header is sound and accounts for every byte, but does not tell the offsets.
+        with path.open("rb") as file, safe_open(path, framework="numpy"):
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except SafetensorError as error:
+        raise ModelError(f"{path} is truncated or damaged ({error}): download or copy it again.") from error
+    header.pop("__metadata__", None)
+    return {
+        name: StoredTensor(path, entry["dtype"], tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
+        for name, entry in header.items()
+    }
