@@ -1,0 +1,93 @@
+"""Puts a workload on a server. These are coroutines, so that several loads can run side by side."""
+
+import asyncio
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from math import inf
+from typing import Any
+
+import aiohttp
+
+from tierserve.bench.idle import IdleLatency, probe_sizes
+from tierserve.bench.result import Result
+from tierserve.bench.wire import Target, error_message, send
+from tierserve.bench.workload import Call
+from tierserve.errors import TierserveError
+
+Watcher = Callable[[Result], object]
+
+
+async def replay(target: Target, calls: Iterable[Call], watch: Watcher = lambda _: None) -> list[Result]:
+    """Open loop: each call goes at its arrival time, however many are unanswered. Results are in the calls' order."""
+
+    async def timed(call: Call) -> Result:
+        result = await send(session, target, call, start, due=start + call.arrival)
+        watch(result)
+        return result
+
+    tasks = []
+    async with target.session() as session, asyncio.TaskGroup() as group:
+        start = time.monotonic()
+        for call in calls:
+            await asyncio.sleep(start + call.arrival - time.monotonic())
+            tasks.append(group.create_task(timed(call)))
+    return [task.result() for task in tasks]
+
+
+async def saturate(
+    target: Target, calls: Iterable[Call], concurrency: int, watch: Watcher = lambda _: None, *, seconds: float = inf
+) -> list[Result]:
+    """Closed loop: each of `concurrency` clients takes the next call when its last ends. Arrival times are ignored.
+
+    No call starts after `seconds`, so `calls` may be endless.
+    """
+    pending = iter(calls)
+    results = []
+
+    async def client() -> None:
+        while time.monotonic() - start < seconds and (call := next(pending, None)):
+            result = await send(session, target, call, start)
+            results.append(result)
+            watch(result)
+
+    async with target.session() as session, asyncio.TaskGroup() as group:
+        start = time.monotonic()
+        for _ in range(concurrency):
+            group.create_task(client())
+    return sorted(results, key=lambda result: result.sent)
+
+
+async def probe_idle(target: Target, calls: Sequence[Call], repeats: int = 3, **fields: Any) -> IdleLatency:
+    """Times a few sizes that span `calls`, one request at a time. `fields` go in each body, such as `tier="max"`."""
+    sizes = probe_sizes(calls)
+    probes = [Call(0.0, prompt, output, fields) for prompt, output in sizes] * repeats
+    _warm_up, *results = await saturate(target, [probes[0], *probes], 1)
+    for result in results:
+        if result.status != "ok":
+            raise TierserveError(f"A probe of the idle latency failed: {result.error}")
+    return IdleLatency.fit(
+        (*size, statistics.median(result.latency for result in results[index :: len(sizes)]))
+        for index, size in enumerate(sizes)
+    )
+
+
+async def model_names(target: Target) -> list[str]:
+    return [model["id"] for model in await _listing(target, "models", "data")]
+
+
+async def tier_names(target: Target) -> list[str]:
+    """Lowest first, or none if the server is not tierserve."""
+    return [tier["name"] for tier in await _listing(target, "tiers", "tiers")]
+
+
+async def _listing(target: Target, route: str, key: str) -> list[dict[str, Any]]:
+    try:
+        async with target.session() as session, session.get(target.route(route)) as response:
+            if response.status in (401, 403):
+                raise TierserveError(f"{target.url} refused: {error_message(await response.read())} Check --api-key.")
+            return list((await response.json())[key]) if response.ok else []
+    except (aiohttp.ContentTypeError, KeyError, TypeError):
+        return []
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise TierserveError(f"No answer from {target.url} ({error}). Start the server, or check --url.") from None
