@@ -1,23 +1,71 @@
-"""Opens a folder of weights, and checks it against its configuration before any tensor is read."""
+"""Opens a folder of weights in any layout, and checks it against its configuration before a tensor is read."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tierserve.errors import ModelError
 from tierserve.model.config import parse_spec
-from tierserve.model.files import DTYPES, StoredTensor, read_json, stored_tensors
-from tierserve.model.layout import Shape, tensor_shapes
+from tierserve.model.files import DTYPES, HUB_CONFIG_FILE, SPEC_FILE, StoredTensor, read_json, stored_tensors
+from tierserve.model.layout import Shape, Sources, tensor_shapes
+from tierserve.model.llama import llama_sources, llama_spec
 from tierserve.model.model import LazyWeights
+from tierserve.model.released import is_released, released_sources, released_spec
 from tierserve.model.spec import Spec
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def read_checkpoint(folder: Path) -> tuple[Spec, LazyWeights]:
-    spec = parse_spec(read_json(folder / "model.json"))
-    stored = stored_tensors(folder)
-    _check(folder, stored, tensor_shapes(spec))
-    return spec, LazyWeights({name: tensor.read for name, tensor in stored.items()})
+    """The weights come under the export format's names, whatever they are stored as."""
+    file = next((folder / name for name in (SPEC_FILE, HUB_CONFIG_FILE) if (folder / name).exists()), None)
+    if file is None:
+        raise ModelError(f"{folder} has no {SPEC_FILE} or {HUB_CONFIG_FILE}: give the folder of a checkpoint.")
+    config = read_json(file)
+    # Older Llama files carry their table of rotary frequencies, which follows from the configuration.
+    stored = {name: tensor for name, tensor in stored_tensors(folder).items() if not name.endswith(".inv_freq")}
+    shapes = {name: tensor.shape for name, tensor in stored.items()}
+    try:
+        if is_released(shapes):
+            spec = released_spec(config, shapes)
+            sources = released_sources(spec)
+        elif file.name == SPEC_FILE:
+            spec = parse_spec(config)
+            sources = {name: {name: shape} for name, shape in tensor_shapes(spec).items()}
+        else:
+            spec = llama_spec(config)
+            spec = replace(spec, tie_embeddings=spec.tie_embeddings and "lm_head.weight" not in stored)
+            sources = llama_sources(spec)
+    except ModelError as error:
+        raise ModelError(f"{file}: {error}") from error
+    if mismatch := _mismatch(shapes, sources):
+        raise ModelError(f"{file} does not match the weights beside it: {mismatch}. Use the two files of one model.")
+    for name, tensor in stored.items():
+        if tensor.dtype not in DTYPES:
+            raise ModelError(f"{tensor.path} holds {name} as {tensor.dtype}: use weights in {', '.join(DTYPES)}.")
+    readers = {name: partial(_stacked, [stored[part] for part in parts]) for name, parts in sources.items()}
+    return spec, LazyWeights(readers)
 
 
-def _check(folder: Path, stored: Mapping[str, StoredTensor], expected: Mapping[str, Shape]) -> None:
-    if {name: tensor.shape for name, tensor in stored.items()} != expected or not DTYPES:
-        raise ModelError(f"The weights in {folder} do not match its configuration.")
+def _mismatch(found: Mapping[str, Shape], sources: Sources) -> str | None:
+    expected = {name: shape for parts in sources.values() for name, shape in parts.items()}
+    faults = [
+        f"{name} is {list(found[name])} but should be {list(shape)}" if name in found else f"{name} is missing"
+        for name, shape in expected.items()
+        if found.get(name) != shape
+    ]
+    faults += [f"{name!r} has no place in this model" for name in found if name not in expected]
+    if len(faults) > 1:
+        return f"{faults[0]}, the first of {len(faults)} tensors that differ"
+    return faults[0] if faults else None
+
+
+def _stacked(parts: Sequence[StoredTensor]) -> Tensor:
+    import torch
+
+    return parts[0].read() if len(parts) == 1 else torch.cat([part.read() for part in parts])

@@ -11,7 +11,7 @@ import torch
 
 from tierserve.errors import ModelError
 from tierserve.model.config import spec_json
-from tierserve.model.files import DTYPES, WEIGHTS_FILE
+from tierserve.model.files import DTYPES, SPEC_FILE, WEIGHTS_FILE
 from tierserve.model.layout import tensor_shapes
 from tierserve.model.model import Model
 from tierserve.model.vocabulary import vocabulary_files
@@ -23,7 +23,7 @@ def write_model(model: Model, folder: Path, dtype: torch.dtype = torch.float32) 
         folder.mkdir(parents=True, exist_ok=True)
         with _replacing(folder / WEIGHTS_FILE) as file:
             _write_weights(model, file, dtype)
-        for name, content in (vocabulary_files(model.vocabulary) | {"model.json": spec_json(model.spec)}).items():
+        for name, content in (vocabulary_files(model.vocabulary) | {SPEC_FILE: spec_json(model.spec)}).items():
             if content is None:
                 (folder / name).unlink(missing_ok=True)
                 continue

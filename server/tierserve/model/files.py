@@ -15,6 +15,8 @@ from tierserve.model.layout import Shape
 if TYPE_CHECKING:
     from torch import Tensor
 
+SPEC_FILE = "model.json"
+HUB_CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}

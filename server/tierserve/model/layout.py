@@ -5,6 +5,7 @@ from itertools import pairwise
 from tierserve.model.spec import Family, Spec, Tier
 
 Shape = tuple[int, ...]
+Sources = dict[str, dict[str, Shape]]  # for each export name, the stored tensors whose rows, stacked, make it
 
 
 def tensor_shapes(spec: Spec) -> dict[str, Shape]:

@@ -1,20 +1,85 @@
-"""Opens what the user calls MODEL."""
+"""Opens what the user calls MODEL: a folder, a Hugging Face id, `random:PRESET`, or nothing for the bundled one."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
+from tierserve.errors import ModelError
+from tierserve.model import hub
 from tierserve.model.checkpoint import read_checkpoint
 from tierserve.model.config import parse_spec
-from tierserve.model.model import Model
+from tierserve.model.model import LazyWeights, Model, Vocabulary
 from tierserve.model.presets import PRESETS
-from tierserve.model.synthetic import random_model
-from tierserve.model.vocabulary import read_vocabulary
+from tierserve.model.spec import Spec
+from tierserve.model.synthetic import random_weights, stand_in_vocabulary
+from tierserve.model.vocabulary import TOKENIZER_FILE, read_vocabulary
 
 BUNDLED = Path(__file__).parents[1] / "bundled"
+BUNDLED_NAME = "shell-demo"
+RANDOM = "random:"
+PAPER_VOCAB_SIZE = 50432
+PAPER_TOKENIZER = "EleutherAI/pythia-70m"  # carries GPT-NeoX-20B's tokenizer
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model short of its tokenizer. Random weights have no folder."""
+
+    name: str
+    spec: Spec
+    weights: LazyWeights
+    folder: Path | None = None
+    revision: str = ""
 
 
 def open_model(source: str | None, *, revision: str | None = None, tokenizer: str | None = None) -> Model:
-    if source and source.startswith("random:"):
-        return random_model(parse_spec(PRESETS[source.removeprefix("random:")]), source.removeprefix("random:"))
-    folder = Path(source) if source else BUNDLED
-    spec, weights = read_checkpoint(folder)
-    return Model(folder.name if source else "shell-demo", spec, weights, read_vocabulary(Path(tokenizer or folder)))
+    """Checks every tensor's name and shape, but reads none and does not import torch."""
+    checkpoint = open_checkpoint(source, revision=revision)
+    spec = checkpoint.spec
+    vocabulary = open_vocabulary(tokenizer) if tokenizer else _own_vocabulary(checkpoint)
+    if vocabulary.size > spec.vocab_size:
+        raise ModelError(
+            f"The tokenizer has {vocabulary.size} ids and {checkpoint.name} only {spec.vocab_size}: "
+            "give --tokenizer the one that the model was trained with."
+        )
+    return Model(checkpoint.name, spec, checkpoint.weights, vocabulary, checkpoint.revision)
+
+
+def open_checkpoint(source: str | None, *, revision: str | None = None) -> Checkpoint:
+    if source and hub.is_hub_id(source):
+        folder = hub.download_model(source, revision)
+        return Checkpoint(source, *read_checkpoint(folder), folder, revision=folder.name)
+    if revision:
+        raise ModelError("--revision applies only to a Hugging Face id: leave it out.")
+    if not source:
+        return Checkpoint(BUNDLED_NAME, *read_checkpoint(BUNDLED), BUNDLED)
+    if source.startswith(RANDOM):
+        preset = source.removeprefix(RANDOM)
+        if preset not in PRESETS:
+            raise ModelError(f"Unknown preset {preset!r}: use one of {', '.join(PRESETS)}.")
+        spec = parse_spec(PRESETS[preset])
+        return Checkpoint(preset, spec, random_weights(spec))
+    folder = Path(source).expanduser()
+    if folder.is_file():
+        raise ModelError(f"{folder} is a file: give the folder that holds the checkpoint.")
+    if not folder.is_dir():
+        raise ModelError(f"There is no folder {folder}: give a folder, a Hugging Face OWNER/NAME or random:PRESET.")
+    return Checkpoint(folder.resolve().name, *read_checkpoint(folder), folder)
+
+
+def open_vocabulary(source: str) -> Vocabulary:
+    """`source` is a tokenizer.json, a folder with one, or a Hugging Face id."""
+    return read_vocabulary(hub.download_tokenizer(source) if hub.is_hub_id(source) else Path(source).expanduser())
+
+
+def _own_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
+    if checkpoint.folder is None:
+        return stand_in_vocabulary(checkpoint.spec.vocab_size)
+    if (checkpoint.folder / TOKENIZER_FILE).exists():
+        return read_vocabulary(checkpoint.folder)
+    lack = f"{checkpoint.name} has no {TOKENIZER_FILE}"
+    if checkpoint.spec.vocab_size != PAPER_VOCAB_SIZE:
+        raise ModelError(f"{lack}: give --tokenizer a file, a folder or a Hugging Face id.")
+    try:
+        return read_vocabulary(hub.download_tokenizer(PAPER_TOKENIZER))
+    except ModelError as error:
+        raise ModelError(f"{lack}, so it needs GPT-NeoX's or a --tokenizer. {error}") from error

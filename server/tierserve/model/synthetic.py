@@ -24,8 +24,12 @@ SPACE, TAB, NEWLINE = "Ġ", "ĉ", "Ċ"  # as byte-level tokenizers write them
 
 
 def random_model(spec: Spec, name: str = "random") -> Model:
-    readers = {key: partial(_random_tensor, spec, key, shape) for key, shape in tensor_shapes(spec).items()}
-    return Model(name, spec, LazyWeights(readers), stand_in_vocabulary(spec.vocab_size))
+    return Model(name, spec, random_weights(spec), stand_in_vocabulary(spec.vocab_size))
+
+
+def random_weights(spec: Spec) -> LazyWeights:
+    shapes = tensor_shapes(spec)
+    return LazyWeights({name: partial(_random_tensor, spec, name, shape) for name, shape in shapes.items()})
 
 
 def stand_in_vocabulary(size: int) -> Vocabulary:

@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from tierserve.errors import ModelError
-from tierserve.model.files import read_json
+from tierserve.model.files import HUB_CONFIG_FILE, read_json
 from tierserve.model.model import Vocabulary
 
 TOKENIZER_FILE = "tokenizer.json"
@@ -31,7 +31,7 @@ def read_vocabulary(path: Path) -> Vocabulary:
 
     settings, generation, config = (
         read_json(folder / name) if (folder / name).exists() else {}
-        for name in (SETTINGS_FILE, GENERATION_FILE, "config.json")
+        for name in (SETTINGS_FILE, GENERATION_FILE, HUB_CONFIG_FILE)
     )
     generation = config | generation
     bos_token = _token(settings.get("bos_token"))
