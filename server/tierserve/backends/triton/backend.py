@@ -1,0 +1,102 @@
+"""Records the forward pass once per padded row count, and replays it for every step."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tierserve.backends.base import Setup
+from tierserve.backends.batch import Batch, Draws
+from tierserve.backends.forward import forward
+from tierserve.backends.triton.descriptor import staging
+from tierserve.backends.triton.kernels.hardware import INTERPRETED
+from tierserve.backends.triton.kernels.sample import sample_rows
+from tierserve.backends.triton.launch import Launch, compile_ahead
+from tierserve.backends.triton.memory import Memory
+from tierserve.backends.triton.recorder import Recorder
+from tierserve.backends.triton.tiles import Target, padded_counts, power_of_two
+from tierserve.errors import TierserveError
+from tierserve.model.blocks import Network
+
+
+class TritonBackend:
+    name = "triton"
+
+    def __init__(self, network: Network, setup: Setup) -> None:
+        if setup.dtype == "int8":
+            raise TierserveError("int8 needs the native back end on a CPU: use --dtype bfloat16.")
+        if setup.device.type != "cuda" and not INTERPRETED:
+            raise TierserveError("The Triton back end needs --device cuda, or TRITON_INTERPRET=1 to run it slowly.")
+        self.setup, self.vocab_size = setup, network.spec.vocab_size
+        self.memory = Memory(network.spec, setup)
+        self.recordings = record(network, setup, self.memory, Target.of(setup.device))
+        self.replays: dict[int, Callable[[], None]] = {
+            rows: partial(_run, recording.trunk) for rows, recording in self.recordings.items()
+        }
+        if not INTERPRETED:
+            self._capture()
+
+    def forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
+        rows, outputs = power_of_two(len(batch.tokens)), len(batch.output_rows)
+        recording = self.recordings[rows]
+        recording.step.upload(batch)
+        if previous is not None:
+            self.memory.previous[: len(previous)].copy_(previous)
+        self.replays[rows]()
+        if outputs:
+            # Where tiers share a block of the readout, its rows are theirs together.
+            most = int(np.bincount(batch.output_tiers).max()) if recording.separate_readouts else outputs
+            recording.readouts[power_of_two(most)]()
+        return self.memory.logits[:outputs, : self.vocab_size]
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        keys = draws.keys.view(np.int32)
+        fields = [draws.temperature, draws.top_k, draws.top_p, draws.min_p, keys[0::2], keys[1::2]]
+        host = staging(len(logits) * len(fields), logits.device)
+        np.stack([field.view(np.int32) for field in fields], axis=1, out=host.numpy().reshape(-1, len(fields)))
+        chosen = torch.empty(len(logits), dtype=torch.int64, device=logits.device)
+        if len(logits):
+            _sampler(logits, host.to(logits.device, non_blocking=True), chosen, self.setup.sampled_ids)()
+        return chosen
+
+    def _capture(self) -> None:
+        """Every launch runs once first, on an empty step: a capture may not load a kernel."""
+        launches = every_launch(self.recordings, self.memory)
+        compile_ahead(launches, self.setup.threads)
+        _run(launches)
+        for rows, run in self.replays.items():
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                run()
+            graph.replay()  # the first replay uploads the graph
+            self.replays[rows] = graph.replay
+        torch.cuda.synchronize()
+
+
+def record(network: Network, setup: Setup, memory: Memory, target: Target) -> dict[int, Recorder]:
+    recordings = {}
+    for rows in reversed(padded_counts(setup.max_rows)):
+        recordings[rows] = Recorder(network.spec, setup, memory, target, rows)
+        forward(network, recordings[rows])
+    return recordings
+
+
+def every_launch(recordings: dict[int, Recorder], memory: Memory) -> list[Launch]:
+    settings = torch.zeros(8, dtype=torch.int32, device=memory.device)
+    launches = [_sampler(memory.logits[:1], settings, memory.previous, 1)]
+    for recording in recordings.values():
+        launches += [*recording.trunk, *recording.readouts.values()]
+    return launches
+
+
+def _sampler(logits: Tensor, settings: Tensor, chosen: Tensor, ids: int) -> Launch:
+    count = min(ids, logits.shape[1])
+    arguments = dict(logits=logits, settings=settings, chosen=chosen, pitch=logits.stride(0), count=count, IDS=4096)
+    return Launch(sample_rows, (len(logits),), arguments, warps=16)
+
+
+def _run(launches: list[Launch]) -> None:
+    for launch in launches:
+        launch()

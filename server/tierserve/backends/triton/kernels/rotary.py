@@ -1,0 +1,94 @@
+"""From the records of the qkv product to what attention reads: head norm, rotation and the KV store."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from tierserve.backends.batch import PAGE_TOKENS
+
+PAGE = tl.constexpr(PAGE_TOKENS)
+
+
+@triton.jit
+def _rotate_head(
+    source: tl.tensor,
+    target: tl.tensor,
+    gains: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    mask: tl.tensor,
+    eps: tl.tensor,
+    HALF: tl.constexpr,
+    NORM: tl.constexpr,
+    CENTRE: tl.constexpr,
+) -> None:
+    """The pointers are to the first half of each head, whose features pair with the second half's."""
+    low = tl.load(source, mask, other=0.0).to(tl.float32)
+    high = tl.load(source + HALF, mask, other=0.0).to(tl.float32)
+    if NORM:
+        low_gain, high_gain = tl.load(gains, mask, other=0.0), tl.load(gains + HALF, mask, other=0.0)
+        if CENTRE:
+            mean = tl.sum(low + high, 1, keep_dims=True) / (2 * HALF)
+            low, high = tl.where(mask, low - mean, 0.0), tl.where(mask, high - mean, 0.0)
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + eps)
+        low, high = low * scale * low_gain, high * scale * high_gain
+    tl.store(target, (low * cos - high * sin).to(target.dtype.element_ty), mask)
+    tl.store(target + HALF, (high * cos + low * sin).to(target.dtype.element_ty), mask)
+
+
+@triton.jit
+def rotate_and_store(
+    records: tl.tensor,
+    queries: tl.tensor,
+    cache: tl.tensor,
+    q_gain: tl.tensor,
+    k_gain: tl.tensor,
+    angles: tl.tensor,
+    positions: tl.tensor,
+    row_heads: tl.tensor,
+    row_runs: tl.tensor,
+    pages: tl.tensor,
+    block_count: tl.tensor,
+    row_count: tl.tensor,
+    record_pitch: tl.tensor,
+    query_pitch: tl.tensor,
+    eps: tl.tensor,
+    RECORDS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    RECORD: tl.constexpr,
+    HEAD: tl.constexpr,
+    FEATURES: tl.constexpr,
+    NORM: tl.constexpr,
+    CENTRE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """The grid is (records, GROUP + 2): a program does one query, or the key, or the value, of RECORDS records."""
+    if DEPENDENT:
+        gdc_launch_dependents()
+    HALF: tl.constexpr = HEAD // 2
+    indices = (tl.program_id(0) * RECORDS + tl.arange(0, RECORDS))[:, None]
+    rows, heads, part = indices // KV_HEADS, indices % KV_HEADS, tl.program_id(1)
+    live = heads < tl.load(row_heads + rows, rows < tl.load(row_count), other=0)
+    position = tl.load(positions + rows, live, other=0)
+    table = pages + (tl.load(row_runs + rows, live, other=0) * KV_HEADS + heads) * tl.load(block_count)
+    page = tl.load(table + position // PAGE, live, other=0).to(tl.int64)
+    features = tl.arange(0, FEATURES // 2)[None, :]
+    mask = live & (features < HALF)
+    cos = tl.load(angles + position * HEAD + features, mask, other=0.0)
+    sin = tl.load(angles + position * HEAD + HALF + features, mask, other=0.0)
+    source = records + rows * record_pitch + heads * RECORD + part * HEAD + features
+    key = cache + (page * 2 * PAGE + position % PAGE) * HEAD + features
+    if DEPENDENT:
+        gdc_wait()
+
+    if part < GROUP:
+        offsets = (heads * GROUP + part) * HEAD + features
+        query = queries + rows * query_pitch + offsets
+        _rotate_head(source, query, q_gain + offsets, cos, sin, mask, eps, HALF, NORM, CENTRE)
+    elif part == GROUP:
+        _rotate_head(source, key, k_gain + heads * HEAD + features, cos, sin, mask, eps, HALF, NORM, CENTRE)
+    else:
+        low, high = tl.load(source, mask), tl.load(source + HALF, mask)
+        tl.store(key + PAGE * HEAD, low, mask)
+        tl.store(key + PAGE * HEAD + HALF, high, mask)

@@ -1,0 +1,31 @@
+"""A kernel launch as a value, so that it can be compiled ahead, run, captured or inspected."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: dict[str, Any]  # by name, the compile-time ones included
+    warps: int = 4
+    stages: int = 1
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"num_warps": self.warps, "num_stages": self.stages, "launch_pdl": self.arguments.get("DEPENDENT", False)}
+
+    def __call__(self) -> None:
+        self.kernel[self.grid](**self.arguments, **self.options)
+
+
+def compile_ahead(launches: Iterable[Launch], threads: int) -> None:
+    """Compiles each variant once, in parallel. Triton keeps them on disk, so the next start is quick."""
+    with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool):
+        for launch in launches:
+            launch.kernel.warmup(grid=launch.grid, **launch.arguments, **launch.options)
