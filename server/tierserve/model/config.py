@@ -73,7 +73,8 @@ OWN_RULES = {
 }
 RULES = {
     "type": _one_of("shell", "dense", "llama"),
-    **dict.fromkeys(("vocab_size", "seq_len", "n_layers", "base_width", "head_dim", "ffn_hidden"), COUNT),
+    **dict.fromkeys(("vocab_size", "seq_len", "base_width", "head_dim", "ffn_hidden"), COUNT),
+    "n_layers": Rule("a whole number from 1 to 1024", lambda value: COUNT.holds(value) and value <= 1024),
     "supported": SIZES,
     "trained": SIZES,
     "mode": _one_of("full", "ffn"),

@@ -2,17 +2,18 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 import torch
+from torch import Tensor
 
 from tierserve.errors import ModelError
 from tierserve.model.config import spec_json
 from tierserve.model.files import DTYPES, SPEC_FILE, WEIGHTS_FILE
-from tierserve.model.layout import tensor_shapes
+from tierserve.model.layout import Shape, tensor_shapes
 from tierserve.model.model import Model
 from tierserve.model.vocabulary import vocabulary_files
 
@@ -21,8 +22,7 @@ def write_model(model: Model, folder: Path, dtype: torch.dtype = torch.float32) 
     """Each file appears whole or not at all, and `model.json`, which marks a checkpoint, comes last."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with _replacing(folder / WEIGHTS_FILE) as file:
-            _write_weights(model, file, dtype)
+        write_tensors(folder / WEIGHTS_FILE, tensor_shapes(model.spec), model.weights, dtype)
         for name, content in (vocabulary_files(model.vocabulary) | {SPEC_FILE: spec_json(model.spec)}).items():
             if content is None:
                 (folder / name).unlink(missing_ok=True)
@@ -33,22 +33,22 @@ def write_model(model: Model, folder: Path, dtype: torch.dtype = torch.float32) 
         raise ModelError(f"Cannot write the model to {folder}: {error.strerror}.") from error
 
 
-def _write_weights(model: Model, file: BinaryIO, dtype: torch.dtype) -> None:
+def write_tensors(path: Path, shapes: Mapping[str, Shape], tensors: Mapping[str, Tensor], dtype: torch.dtype) -> None:
     """Streams the safetensors format, whose own writer wants every tensor in memory at once."""
     code = next(code for code, name in DTYPES.items() if getattr(torch, name) == dtype)
-    shapes = tensor_shapes(model.spec)
     entries, end = {}, 0
     for name, shape in shapes.items():
         start, end = end, end + math.prod(shape) * dtype.itemsize
         entries[name] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)  # aligns the data, for readers that map it
-    file.write(len(header).to_bytes(8, "little") + header)
-    for name, shape in shapes.items():
-        tensor = model.weights[name].detach()
-        if tensor.shape != shape:
-            raise ModelError(f"Cannot write {name}: it is {list(tensor.shape)} and the spec makes it {list(shape)}.")
-        file.write(tensor.to("cpu", dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
+    with _replacing(path) as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for name, shape in shapes.items():
+            tensor = tensors[name].detach()
+            if tensor.shape != shape:
+                raise ModelError(f"Cannot write {name}: it is {list(tensor.shape)} but should be {list(shape)}.")
+            file.write(tensor.to("cpu", dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 @contextmanager

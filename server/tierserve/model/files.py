@@ -34,10 +34,14 @@ class StoredTensor:
         import torch
 
         tensor = torch.empty(self.shape, dtype=getattr(torch, DTYPES[self.dtype]))
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
-                raise ModelError(f"{self.path} was cut short while it was being read: start again once it is whole.")
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset)
+                count = file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
+        except OSError as error:
+            raise ModelError(f"Cannot read {self.path}: {error.strerror}.") from error
+        if count != tensor.nbytes:
+            raise ModelError(f"{self.path} was cut short while it was being read: start again once it is whole.")
         return tensor
 
 

@@ -63,7 +63,7 @@ def _fetch(repo: str, revision: str | None, name: str) -> Path | None:
         raise ModelError(f"{repo} is gated: accept its terms on huggingface.co and set HF_TOKEN.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise ModelError(
-            f"{repo} is neither a folder nor a Hugging Face repository: check the name, or set HF_TOKEN if it is private."
+            f"{repo} is neither a folder nor a Hugging Face repository: check the name, or set HF_TOKEN if private."
         ) from error
     except errors.RevisionNotFoundError as error:
         raise ModelError(f"{repo} has no revision {revision!r}: give --revision a branch, tag or commit.") from error

@@ -1,0 +1,121 @@
+"""The real Hugging Face client against a hub of our own on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from tests.backends.contract import GOLDEN
+from tests.model.support import SMALL
+from tierserve.errors import ModelError
+from tierserve.model.config import parse_spec
+from tierserve.model.export import write_model
+from tierserve.model.source import PAPER_TOKENIZER, open_model
+from tierserve.model.synthetic import random_model
+
+COMMIT = "c0ffee" * 6 + "0123"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        repo, _, rest = self.path[1:].partition("/resolve/")
+        revision, _, name = rest.partition("/")
+        files = self.server.repos.get(repo)
+        if files is None or files == "gated":
+            return self.answer(403 if files else 404, {"X-Error-Code": "GatedRepo" if files else "RepoNotFound"})
+        if revision not in ("main", "v1", COMMIT):
+            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        if name not in files:
+            return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+        body = files[name]
+        return self.answer(200, {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}, body)
+
+    def do_GET(self):
+        self.server.sent.append(self.path.rpartition("/")[2])
+        self.wfile.write(self.do_HEAD())
+
+    def answer(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        return body
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.repos, server.sent = {}, []
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize(("case", "config"), [("shell", "model.json"), ("matformer_hub", "config.json")])
+def test_only_what_is_needed_is_downloaded_and_only_once(hub, monkeypatch, case, config):
+    hub.repos["lab/net"] = files_of(GOLDEN / case) | {"pytorch_model.bin": b"pickle", "modeling.py": b"code"}
+    model = open_model("lab/net", revision="v1")
+    assert (model.name, model.revision, model.spec) == ("lab/net", COMMIT, open_model(str(GOLDEN / case)).spec)
+    open_model("lab/net", revision="v1")
+    assert sorted(hub.sent) == sorted([config, "model.safetensors", "tokenizer.json"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_model("lab/net", revision="v1").revision == COMMIT
+
+
+def test_shards_are_found_through_their_index(hub):
+    files = files_of(GOLDEN / "standalone")
+    files["part-1.safetensors"] = files.pop("model.safetensors")
+    files["model.safetensors.index.json"] = json.dumps({"weight_map": {"embed.weight": "part-1.safetensors"}}).encode()
+    hub.repos["lab/net"] = files
+    assert open_model("lab/net").weights["embed.weight"].shape == (272, 96)
+
+
+def test_another_architecture_is_refused_before_its_weights_are_fetched(hub):
+    hub.repos["lab/net"] = {"config.json": b'{"architectures": ["GPT2LMHeadModel"]}', "model.safetensors": b"large"}
+    with pytest.raises(ModelError, match="lab/net: The architecture GPT2LMHeadModel"):
+        open_model("lab/net")
+    assert hub.sent == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("files", "revision", "message"),
+    [
+        (None, None, "neither a folder nor a Hugging Face repository"),
+        ("gated", None, "accept its terms"),
+        ({}, "v2", "no revision 'v2'"),
+        ({}, None, "Cannot get config.json or model.json"),
+        ({"model.json": b"{}", "pytorch_model.bin": b"pickle"}, None, "Cannot get model.safetensors"),
+    ],
+)
+def test_each_fault_of_the_hub_has_its_own_message(hub, files, revision, message):
+    hub.repos["lab/net"] = files
+    with pytest.raises(ModelError, match=message):
+        open_model("lab/net", revision=revision)
+
+
+def test_the_papers_vocabulary_gets_gpt_neox_unless_a_tokenizer_is_given(hub, tmp_path):
+    write_model(random_model(parse_spec(SMALL | {"vocab_size": 50432, "supported": [1]})), tmp_path / "paper")
+    hub.repos["lab/tokenizer"] = {"tokenizer.json": (tmp_path / "paper/tokenizer.json").read_bytes()}
+    (tmp_path / "paper/tokenizer.json").unlink()
+    with pytest.raises(ModelError, match="needs GPT-NeoX's or a --tokenizer"):
+        open_model(str(tmp_path / "paper"))
+    hub.repos[PAPER_TOKENIZER] = files_of(GOLDEN / "shell")
+    assert open_model(str(tmp_path / "paper")).vocabulary.size == 257
+    assert open_model(str(tmp_path / "paper"), tokenizer="lab/tokenizer").vocabulary.size == 50432
+    assert set(hub.sent) == {"tokenizer.json"}
