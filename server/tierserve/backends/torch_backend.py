@@ -1,0 +1,157 @@
+"""The forward pass in eager PyTorch, on any device: the twin of the fast back ends, and their fallback."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache, partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tierserve.backends import sampling
+from tierserve.backends.base import Setup
+from tierserve.backends.batch import PAGE_TOKENS, Batch, Draws, Ints, stairs
+from tierserve.backends.forward import forward
+from tierserve.model.blocks import Attention, Matrix, Network, Norm, Read
+from tierserve.model.spec import Spec
+
+
+class TorchBackend:
+    name = "torch"
+
+    def __init__(self, network: Network, setup: Setup) -> None:
+        self.network, self.setup = network, setup
+        spec, dtype = network.spec, getattr(torch, setup.dtype)
+        self.matrix: Callable[[Read], Tensor] = cache(partial(_load, setup.device, dtype))
+        self.gain: Callable[[Read], Tensor] = cache(partial(_load, setup.device, torch.float32))
+        # Zeros, because attention masks what lies past a run's end, and a mask does not hide NaN.
+        shape = (spec.n_layers, 2, setup.pages, PAGE_TOKENS, spec.head_dim)
+        self.pool = torch.zeros(shape, dtype=dtype, device=setup.device)
+        for layer in network.layers:
+            for matrix in (layer.qkv, layer.out, layer.up, layer.down):
+                for block in matrix.blocks:
+                    self.matrix(block.read)
+        for read in (network.embedding, *(block.read for block in network.readout.blocks)):
+            self.matrix(read)
+
+    @torch.no_grad()
+    def forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
+        return forward(self.network, _Step(self, batch, previous))
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        return sampling.sample(logits[:, : self.setup.sampled_ids], draws)
+
+
+def _load(device: torch.device, dtype: torch.dtype, read: Read) -> Tensor:
+    return read().to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _normalise(spec: Spec, x: Tensor, stats: Tensor) -> Tensor:
+    if spec.norm == "layer":
+        mean = stats.mean(-1, keepdim=True)
+        x, stats = x - mean, stats - mean
+    return x * torch.rsqrt(stats.square().mean(-1, keepdim=True) + spec.norm_eps)
+
+
+class _Step:
+    """The operations for one batch. Activations are float32 and as wide as the top tier's; a row ignores the excess."""
+
+    def __init__(self, backend: TorchBackend, batch: Batch, previous: Tensor | None) -> None:
+        self.backend, self.batch, self.spec = backend, batch, backend.network.spec
+        self.stairs = stairs(batch.row_tiers, len(self.spec.tiers))
+        self.tokens = self._indices(batch.tokens)
+        if previous is not None:
+            carried = self._indices(batch.carried)
+            self.tokens = torch.where(carried >= 0, previous[carried], self.tokens)
+        positions = self._indices(batch.positions)
+        exponents = torch.arange(0, self.spec.head_dim, 2, device=positions.device) / self.spec.head_dim
+        angles = positions[:, None, None, None] / self.spec.rope_theta**exponents
+        self.cos, self.sin = angles.cos(), angles.sin()
+        alike = defaultdict(list)
+        for run, shape in enumerate(zip(batch.tiers.tolist(), batch.lengths.tolist(), strict=True)):
+            alike[shape].append(run)
+        self.bundles = [self._bundle(runs, tier, length) for (tier, length), runs in alike.items()]
+
+    def embed(self, table: Read) -> Tensor:
+        return self.backend.matrix(table)[self.tokens].float()
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return self._norm(x, norm, self.stairs)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self._linear(x, matrix, self.stairs)
+
+    def swiglu(self, x: Tensor, matrix: Matrix) -> Tensor:
+        y = self.linear(x, matrix)
+        return F.silu(y[:, 0::2]) * y[:, 1::2]
+
+    def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
+        return residual + self.linear(x, matrix)
+
+    def readout(self, x: Tensor, norm: Norm, matrix: Matrix) -> Tensor:
+        outputs = stairs(self.batch.output_tiers, len(self.spec.tiers))
+        return self._linear(self._norm(x[self._indices(self.batch.output_rows)], norm, outputs), matrix, outputs)
+
+    def attend(self, records: Tensor, attention: Attention) -> Tensor:
+        top = self.spec.tiers[-1]
+        group = top.heads // top.kv_heads
+        heads = records.view(len(records), top.kv_heads, -1, self.spec.head_dim)
+        keys, values = self.backend.pool[attention.layer]
+        q = self._rotate(heads[:, :, :group], attention.q_gain).to(keys.dtype)
+        k = self._rotate(heads[:, :, group : group + 1], attention.k_gain)[:, :, 0].to(keys.dtype)
+        v = heads[:, :, group + 1].to(keys.dtype)
+        y = torch.zeros_like(q)
+        for rows, pages, written, offsets, visible in self.bundles:
+            count = pages.shape[1]
+            keys[written, offsets], values[written, offsets] = k[rows, :count], v[rows, :count]
+            mixed = F.scaled_dot_product_attention(
+                q[rows, :count].flatten(2, 3).transpose(1, 2),
+                keys[pages].flatten(2, 3),
+                values[pages].flatten(2, 3),
+                visible,
+                enable_gqa=group > 1,
+            )
+            y[rows, :count] = mixed.transpose(1, 2).unflatten(2, (count, group))
+        return (y * heads[:, :, group + 2 :].sigmoid() if self.spec.gated_attention else y).flatten(1)
+
+    def _bundle(self, runs: list[int], tier: int, length: int) -> tuple[Tensor, ...]:
+        """Indices that let runs of one tier and length attend in one call."""
+        starts = self.batch.starts[runs]
+        blocks = -(-(int(starts.max()) + length) // PAGE_TOKENS)
+        pages = self._indices(self.batch.pages[runs, : self.spec.tiers[tier].kv_heads, :blocks])
+        along = torch.arange(length, device=pages.device)
+        rows = self._indices(self.batch.first_rows[runs])[:, None] + along
+        positions = self._indices(starts)[:, None] + along
+        written = pages.take_along_dim(positions[:, None] // PAGE_TOKENS, 2).transpose(1, 2)
+        visible = torch.arange(blocks * PAGE_TOKENS, device=pages.device) <= positions[:, None, :, None]
+        return rows, pages, written, positions[:, :, None] % PAGE_TOKENS, visible
+
+    def _rotate(self, heads: Tensor, gain: Read | None) -> Tensor:
+        if gain is not None:
+            heads = _normalise(self.spec, heads, heads) * self.backend.gain(gain).view(heads.shape[1:])
+        first, second = heads.chunk(2, -1)
+        return torch.cat([first * self.cos - second * self.sin, second * self.cos + first * self.sin], -1)
+
+    def _norm(self, x: Tensor, norm: Norm, counts: Ints) -> Tensor:
+        y = torch.zeros_like(x)
+        for tier, (spans, gain) in enumerate(zip(norm.spans, norm.gains, strict=True)):
+            rows = slice(counts[tier + 1], counts[tier])
+            if rows.start < rows.stop:
+                parts = [
+                    _normalise(self.spec, x[rows, s.start : s.stop], x[rows, s.stats_start : s.stop]) for s in spans
+                ]
+                y[rows, : spans[-1].stop] = torch.cat(parts, -1) * self.backend.gain(gain)
+        return y
+
+    def _linear(self, x: Tensor, matrix: Matrix, counts: Ints) -> Tensor:
+        y = torch.zeros(len(x), matrix.outputs, device=x.device)
+        x = x.to(self.backend.pool.dtype)
+        for block in matrix.blocks:
+            rows = slice(counts[block.tiers.stop], counts[block.tiers.start])
+            if rows.start < rows.stop:
+                product = F.linear(x[rows, : block.inputs], self.backend.matrix(block.read))
+                y[rows, block.start : block.stop] = product.float() * block.scale
+        return y
+
+    def _indices(self, array: Ints) -> Tensor:
+        return torch.tensor(array, dtype=torch.long, device=self.backend.setup.device)
