@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 
 from tierserve.routing.budget import Budget
 
+EndReason = Literal["stop", "length", "deadline", "aborted", "shed", "error"]
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -91,7 +93,7 @@ class Ending(NamedTuple):
     """
 
     request: int
-    reason: Literal["stop", "length", "deadline", "aborted", "shed", "error"]
+    reason: EndReason
     tier: int
     message: str = ""
 

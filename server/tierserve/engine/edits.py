@@ -1,0 +1,58 @@
+"""Changes to a request's logits before sampling: penalties, biases, `min_tokens` and grammars."""
+
+from collections import Counter
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from tierserve.engine.sequence import Sequence
+from tierserve.model.model import Vocabulary
+
+if TYPE_CHECKING:
+    from tierserve.engine.grammar import Constraint, Grammars
+
+FLOAT_MAX = torch.finfo(torch.float32).max
+
+
+class Editor:
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
+        self._vocabulary, self._vocab_size, self._sampled_ids = vocabulary, vocab_size, vocabulary.size
+        self._grammars: Grammars | None = None
+        self._constraints: WeakKeyDictionary[Sequence, Constraint] = WeakKeyDictionary()
+
+    def edit(self, logits: Tensor, sequence: Sequence, position: int) -> None:
+        """Edits, in place, the logits for the token at `position`."""
+        request, sampling = sequence.request, sequence.request.sampling
+
+        def tensor(values: object) -> Tensor:
+            return torch.tensor(values).to(logits.device, non_blocking=True)
+
+        if sampling.repetition_penalty != 1:
+            seen = tensor(list(set(sequence.tokens[:position])))
+            values, penalty = logits[seen], sampling.repetition_penalty
+            logits[seen] = torch.where(values > 0, values / penalty, values * penalty).nan_to_num()
+        shifts = dict(sampling.logit_bias)
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            for token, count in Counter(sequence.tokens[sequence.prompt_length : position]).items():
+                shifts[token] = shifts.get(token, 0.0) - sampling.presence_penalty - sampling.frequency_penalty * count
+        if shifts:
+            logits[tensor(list(shifts))] += tensor(list(shifts.values()))
+        if request.stop_ids and position - sequence.prompt_length < request.min_tokens:
+            logits[tensor(list(request.stop_ids))] = -FLOAT_MAX  # finite, so that a finished grammar can still stop
+        if sampling.grammar:
+            allowed = self._constraint(sequence, sampling.grammar, position).allowed()
+            if not allowed[: self._sampled_ids].any():
+                raise ValueError("The grammar allows no further token.")
+            logits.masked_fill_(torch.from_numpy(~allowed).to(logits.device, non_blocking=True), -torch.inf)
+
+    def _constraint(self, sequence: Sequence, grammar: str, position: int) -> "Constraint":
+        if position > sequence.prompt_length:
+            self._constraints[sequence].accept(sequence.tokens[position - 1])
+            return self._constraints[sequence]
+        if self._grammars is None:
+            from tierserve.engine.grammar import Grammars  # llguidance is needed only here
+
+            self._grammars = Grammars(self._vocabulary, self._vocab_size)
+        return self._constraints.setdefault(sequence, self._grammars.start(grammar))

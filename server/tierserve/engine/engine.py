@@ -1,0 +1,86 @@
+"""The engine: plan a step, run it, record what it gave."""
+
+import time
+from collections.abc import Sequence
+
+from tierserve.backends.base import Backend
+from tierserve.backends.choose import build_backend, choose_setup
+from tierserve.engine.calibration import calibrate, shape_of
+from tierserve.engine.config import EngineConfig
+from tierserve.engine.executor import Executor, Flight
+from tierserve.engine.messages import Admission, Forecast, Load, Refusal, Report, Request
+from tierserve.engine.scheduler import Scheduler
+from tierserve.engine.validation import validate
+from tierserve.model.describe import describe
+from tierserve.model.model import Model
+from tierserve.routing.latency import LatencyModel
+
+CALLER_PAUSE = 0.005  # seconds between steps that still count as the price of a step
+
+
+class Engine:
+    """Synchronous: call `step` while it is `busy`, and `submit` and `abort` in between."""
+
+    def __init__(self, model: Model, config: EngineConfig, backend: Backend | None = None) -> None:
+        self.model, network = model, describe(model)
+        if backend is None:
+            dtype = None if config.dtype == "auto" else config.dtype
+            setup = choose_setup(
+                network, model.vocabulary.size, config.device, dtype, config.threads, config.kv_cache_mb
+            )
+            backend = build_backend(network, setup, config.backend)
+        self.backend, setup = backend, backend.setup
+        self.latency = LatencyModel(shape_of(network), setup.max_rows)
+        if config.calibrate:
+            calibrate(self.latency, backend, model.spec)
+        self.scheduler = Scheduler(model.spec, config, self.latency, setup.pages, setup.max_outputs)
+        self.overlap = setup.device.type == "cuda"  # launch a step before reading the last
+        self._executor = Executor(model, backend, self.scheduler.cache, config.max_running)
+        self._flight: Flight | None = None
+        self._began = self._collected = 0.0
+
+    @property
+    def busy(self) -> bool:
+        return self.scheduler.busy or self._flight is not None
+
+    def submit(self, requests: Sequence[Request]) -> list[Admission] | Refusal:
+        """Admits all of the requests or none."""
+        for request in requests:
+            validate(request, self.model.spec)
+        return self.scheduler.submit(requests, time.monotonic()) if requests else []
+
+    def abort(self, request_id: int) -> None:
+        if sequence := self.scheduler.sequences.get(request_id):
+            self.scheduler.end(sequence, "aborted")
+
+    def step(self) -> Report:
+        now, previous = time.monotonic(), self._flight
+        if previous is None:
+            self._began = self._collected if now - self._collected < CALLER_PAUSE else now
+        flight, can_run_ahead = None, False
+        if plan := self.scheduler.plan(now):
+            plan.work.stalled = self.overlap and previous is None
+            flight = self._executor.launch(plan, previous)
+            can_run_ahead = self.scheduler.launched(plan, now) and self.overlap
+        self._flight = flight if can_run_ahead else None
+        for landing in (previous, flight):
+            if landing is not None and landing is not self._flight:
+                self._land(landing)
+        return self.scheduler.take_report()
+
+    def load(self) -> Load:
+        return self.scheduler.load()
+
+    def forecasts(self) -> list[Forecast]:
+        now = time.monotonic()
+        self.scheduler.tick(now)
+        jobs = list(self.scheduler.sequences.values())
+        return [Forecast(*times) for times in self.scheduler.router.quotes(jobs, now)]
+
+    def _land(self, flight: Flight) -> None:
+        results = self._executor.collect(flight)
+        self._collected = time.monotonic()
+        if not flight.plan.probing:
+            self.latency.observe(flight.plan.work, self._collected - self._began, self._collected)
+        self._began = self._collected
+        self.scheduler.record(flight.plan, results, self._collected)

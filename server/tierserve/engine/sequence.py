@@ -1,0 +1,75 @@
+"""A request in progress, and the runs that advance it.
+
+A sequence has some tokens, and KV for the first `computed` of them. A run closes part of that gap.
+Chunked prefill, prefix hits, preemption and the verifying of drafts are all cases of this.
+"""
+
+from dataclasses import dataclass, field
+from math import inf
+from typing import NamedTuple
+
+from tierserve.engine.kv_cache import Lease, Prefix
+from tierserve.engine.messages import Request, Score
+from tierserve.routing.job import Job
+from tierserve.routing.latency import Work
+
+PATIENCE = 30.0  # seconds after which a request without a live budget ranks with the urgent ones
+
+
+@dataclass(slots=True, weakref_slot=True, eq=False, kw_only=True)
+class Sequence(Job):
+    request: Request
+    tokens: list[int]  # the prompt, the answer so far, then any drafts
+    prefix: Prefix
+    stepwise: bool  # each sample depends on the tokens before it, so none can be launched ahead
+    lease: Lease | None = None
+    drafted: int = 0
+    awaited: int = -1  # the output, of the step in flight, that gives its last token
+    reused: int = 0  # prompt tokens that came from the prefix cache
+    prompt_scores: list[Score] = field(default_factory=list)
+    started_at: float = inf
+    advanced_at: float = 0.0
+    announced: bool = False  # its `Prefill` is sent
+    ended: bool = False
+
+    @property
+    def rank(self) -> tuple[int, float, int]:
+        """Who gets a place and pages first, and who is preempted last."""
+        allowed = min(self.budget.total, self.budget.first_token, PATIENCE) if self.guarded else PATIENCE
+        return self.priority, self.arrival + allowed, self.request.id
+
+    @property
+    def unscored(self) -> int:
+        """The first prompt position whose logits are still wanted. It is the last, unless the prompt is scored."""
+        return len(self.prompt_scores) if self.request.score_prompt else self.prompt_length - 1
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from the cache: a position that needs logits must be computed."""
+        return self.unscored if self.unscored < self.prompt_length - 1 else len(self.tokens) - 1
+
+
+class Run(NamedTuple):
+    sequence: Sequence
+    tier: int
+    start: int
+    length: int
+    scored: int  # of its rows, how many score the next prompt token
+    sampled: int  # how many sample; they end the run, and the scored ones come just before
+
+
+class Plan(NamedTuple):
+    runs: list[Run]  # widest first
+    work: Work
+    drafting: bool  # the samples of sequences above the lowest tier are drafts
+    probing: bool  # also read out the lower tiers for a few rows
+
+
+class Results(NamedTuple):
+    """By output: the runs' scored and sampled rows, in order."""
+
+    ids: list[int]
+    scores: dict[int, Score]
+    faults: dict[Sequence, str]
+    divergences: list[tuple[int, int, float]]
+    agreements: list[bool]  # whether the lowest tier drew the served tier's token

@@ -1,0 +1,49 @@
+"""A request as the router sees it: work left, time left, and the tiers it may take."""
+
+from dataclasses import dataclass
+from math import inf
+
+from tierserve.routing.budget import Budget
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Job:
+    budget: Budget
+    arrival: float
+    priority: int
+    prompt_length: int
+    max_tokens: int
+    open_ended: bool  # it may stop before `max_tokens`
+    share: float  # of the KV pool or of the running places, whichever is more
+    floor: int  # the lowest tier that it may still move to
+    tier: int
+    cached: list[int]  # by tier, prompt tokens that the prefix cache held on arrival
+
+    generated: int = 0  # counting a token that is launched but not yet known
+    computed: int = 0  # tokens whose KV it holds
+    running: bool = False
+    first_token_at: float = inf
+
+    # Set by the router.
+    idle_tier: int = 0  # what an idle server would give it
+    late: bool = False  # its budget is lost, so it no longer holds others back
+    horizon: int = 0  # it is planned at its tier until it has generated this many tokens...
+    deadline: float = inf  # ...which must be by then, to leave time for the rest at its floor
+    forecast: float = 0.0  # of its latency, on arrival and before any correction
+
+    @property
+    def background(self) -> bool:
+        return self.priority > 0
+
+    @property
+    def guarded(self) -> bool:
+        """Whether other work must make way for its budget."""
+        return not self.late and self.priority <= 0 and bool(self.budget)
+
+    @property
+    def first_token_due(self) -> float:
+        return inf if self.generated else self.arrival + self.budget.first_token
+
+    def due(self, tokens: int) -> float:
+        """When the per-token budget wants this many tokens written."""
+        return self.first_token_at + self.budget.per_token * max(tokens - 1, 1)

@@ -1,0 +1,42 @@
+"""What recent requests say about the ones to come."""
+
+from math import exp
+
+MEMORY = 4.0  # seconds
+CALM = 1.0  # seconds of imagined quiet, so that one arrival is not a trend
+LEARNING_RATE = 0.05
+
+
+class Traffic:
+    """Counts only the arrivals that met a running request, per second in which one ran.
+
+    Those are what will delay a request. A client that waits for each answer before it sends the next
+    keeps the server busy, but delays nobody.
+    """
+
+    def __init__(self) -> None:
+        self.answer_length = 32.0  # of requests that may stop early
+        self.correction = 1.0  # real latency over forecast
+        self._prompts = self._answers = self._busy = self._updated = 0.0
+
+    def advance(self, now: float, busy: bool) -> None:
+        kept = exp((self._updated - now) / MEMORY)
+        self._prompts *= kept
+        self._answers *= kept
+        self._busy = self._busy * kept + busy * MEMORY * (1 - kept)
+        self._updated = now
+
+    def arrived(self, prompt_tokens: int, answer_tokens: int) -> None:
+        self._prompts += prompt_tokens
+        self._answers += answer_tokens
+
+    def rates(self) -> tuple[float, float]:
+        """Prompt tokens and answer tokens a second."""
+        return self._prompts / (self._busy + CALM), self._answers / (self._busy + CALM)
+
+    def learn_length(self, tokens: int) -> None:
+        self.answer_length += LEARNING_RATE * (tokens - self.answer_length)
+
+    def learn_latency(self, real_over_forecast: float) -> None:
+        """Tracks the median, which a few stalled requests cannot move."""
+        self.correction *= 1 + LEARNING_RATE / 4 * (1 if real_over_forecast > self.correction else -1)

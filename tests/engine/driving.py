@@ -1,0 +1,83 @@
+"""Builds engines on the golden checkpoints, and runs requests through them."""
+
+import json
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from itertools import count
+
+import torch
+
+from tests.backends.contract import GOLDEN
+from tierserve.backends.base import Setup
+from tierserve.backends.choose import build_backend
+from tierserve.engine.config import EngineConfig
+from tierserve.engine.engine import Engine
+from tierserve.engine.messages import Request, Sampling
+from tierserve.model.describe import describe
+from tierserve.model.source import open_model
+
+GREEDY = Sampling(temperature=0)
+_ids = count()
+
+
+def make_engine(
+    case="shell", backend="native", dtype="float32", device="cpu", pages=2048, rows=256, outputs=64, **config
+):
+    model = open_model(str(GOLDEN / case))
+    setup = Setup(torch.device(device), dtype, 1, pages, rows, outputs, model.vocabulary.size)
+    config = replace(EngineConfig(calibrate=False, speculate="off"), **config)
+    return Engine(model, config, build_backend(describe(model), setup, backend))
+
+
+def expected(case):
+    return json.loads((GOLDEN / case / "expected.json").read_text())
+
+
+def request(prompt, tier, max_tokens=24, **fields):
+    defaults = {"min_tier": tier, "max_tier": tier, "arrival": time.monotonic(), "sampling": GREEDY}
+    return Request(id=next(_ids), prompt=list(prompt), max_tokens=max_tokens, **defaults | fields)
+
+
+@dataclass
+class Answer:
+    tokens: list = field(default_factory=list)
+    prefill: object = None
+    ending: object = None
+
+    @property
+    def ids(self):
+        return [token.id for token in self.tokens]
+
+    @property
+    def logprobs(self):
+        return [token.score.logprob for token in self.tokens]
+
+
+class Transcript:
+    def __init__(self, engine):
+        self.engine, self.answers, self.reports = engine, defaultdict(Answer), []
+
+    def step(self):
+        self.reports.append(report := self.engine.step())
+        for prefill in report.prefills:
+            assert self.answers[prefill.request].prefill is None
+            self.answers[prefill.request].prefill = prefill
+        for token in report.tokens:
+            assert self.answers[token.request].prefill
+            assert self.answers[token.request].ending is None
+            self.answers[token.request].tokens.append(token)
+        for ending in report.endings:
+            assert self.answers[ending.request].ending is None
+            self.answers[ending.request].ending = ending
+
+    def finish(self, requests):
+        while self.engine.busy:
+            self.step()
+        self.engine.scheduler.cache.audit([])
+        return [self.answers[each.id] for each in requests]
+
+
+def run(engine, requests):
+    engine.submit(requests)
+    return Transcript(engine).finish(requests)
