@@ -1,1 +1,3 @@
 """An inference server for elastic language models."""
+
+__version__ = "0.1.0"

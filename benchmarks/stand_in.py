@@ -1,0 +1,108 @@
+"""The real server in front of an engine that computes nothing, so that only the HTTP side is measured.
+
+`python -m benchmarks.stand_in` takes the arguments of `tierserve serve`, and --step-ms.
+"""
+
+import argparse
+import time
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+
+from tierserve.cli import serve
+from tierserve.engine.link import Description
+from tierserve.engine.messages import Admission, Ending, Forecast, Load, Prefill, Refusal, Report, Request, Token
+from tierserve.errors import TierserveError
+from tierserve.model.layout import tier_parameters
+from tierserve.model.source import open_model
+
+
+@dataclass
+class Echoing:
+    request: Request
+    tier: int
+    written: int = 0
+
+
+class StandIn:
+    """Each step takes a fixed time, as on a GPU, and gives every request the next token of its own prompt."""
+
+    def __init__(self, tiers: int, step_seconds: float) -> None:
+        self.tiers, self.step_seconds = tiers, step_seconds
+        self.running: dict[int, Echoing] = {}
+        self.report = Report()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.running)
+
+    def submit(self, requests: list[Request]) -> list[Admission] | Refusal:
+        self.running |= {request.id: Echoing(request, request.max_tier) for request in requests}
+        return [Admission(request.max_tier, request.max_tokens * self.step_seconds) for request in requests]
+
+    def abort(self, request: int) -> None:
+        if state := self.running.pop(request, None):
+            self.report.endings.append(Ending(request, "aborted", state.tier))
+
+    def step(self) -> Report:
+        done = time.monotonic() + self.step_seconds
+        for state in list(self.running.values()):
+            self.advance(state)
+        time.sleep(max(done - time.monotonic(), 0))
+        report, self.report = self.report, Report()
+        report.steps = 1
+        return report
+
+    def advance(self, state: Echoing) -> None:
+        request = state.request
+        if not state.written:
+            self.report.prefills.append(Prefill(request.id, state.tier, 0, time.monotonic(), []))
+        token = request.prompt[state.written % len(request.prompt)]
+        self.report.tokens.append(Token(request.id, token, state.tier, state.tier < request.max_tier, None))
+        state.written += 1
+        if state.written >= request.max_tokens or token in request.stop_ids:
+            del self.running[request.id]
+            self.report.endings.append(
+                Ending(request.id, "stop" if token in request.stop_ids else "length", state.tier)
+            )
+
+    def load(self) -> Load:
+        counts = Counter(state.tier for state in self.running.values())
+        return Load(tuple(counts[tier] for tier in range(self.tiers)), 0, 0.0)
+
+    def forecasts(self) -> list[Forecast]:
+        return [Forecast(self.step_seconds, self.step_seconds)] * self.tiers
+
+
+def launch(kind: type[StandIn], source: str | None, step_seconds: float) -> tuple[StandIn, Description]:
+    model = open_model(source)
+    tiers = model.spec.tiers
+    return kind(len(tiers), step_seconds), Description(
+        name=model.name,
+        revision="",
+        spec=model.spec,
+        vocabulary=model.vocabulary,
+        parameters=tuple(tier_parameters(model.spec, tier) for tier in tiers),
+        kv_tokens=(model.spec.seq_len,) * len(tiers),
+        backend="stand-in",
+        dtype="none",
+        device="cpu",
+        threads=1,
+    )
+
+
+def main(kind: type[StandIn] = StandIn) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    serve.add_arguments(parser)
+    parser.add_argument("--step-ms", type=float, default=1, help="the time that each step takes")
+    args = parser.parse_args()
+    try:
+        serve.serve_engine(args, partial(launch, kind, args.model, args.step_ms / 1000))
+    except TierserveError as error:
+        raise SystemExit(str(error)) from None
+
+
+if __name__ == "__main__":
+    from benchmarks import stand_in  # under the name by which the engine's process can import it
+
+    stand_in.main()

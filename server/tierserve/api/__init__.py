@@ -1,0 +1,1 @@
+"""HTTP: schemas, routes, metrics and the playground."""

@@ -1,0 +1,67 @@
+"""Reading a JSON body within the limits, and keeping heavy ones off the event loop."""
+
+import asyncio
+from codecs import BOM_UTF8
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import orjson
+from starlette.requests import ClientDisconnect, Request
+
+from tierserve.api.errors import ApiError
+from tierserve.api.limits import MAX_BODY_BYTES, MAX_BODY_SECONDS, MAX_NESTING
+from tierserve.errors import InvalidRequest
+
+Result = TypeVar("Result")
+
+LIGHT_BYTES = 2048  # tokenized in about the time that a hop to a thread and back takes
+HEAVY_BYTES = 256 * 1024
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = ApiError(413, f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.", "body_too_large")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(MAX_BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+    except (TimeoutError, ClientDisconnect):
+        raise ApiError(408, f"The body did not arrive whole within {MAX_BODY_SECONDS} s.", "body_timeout") from None
+    return bytes(body)
+
+
+def parse_json(body: bytes) -> Any:
+    try:
+        data = orjson.loads(body.removeprefix(BOM_UTF8))
+    except orjson.JSONDecodeError as error:
+        raise InvalidRequest(f"The body is not valid JSON: {error}.") from None
+    level = [[data]]
+    for _ in range(MAX_NESTING + 1):
+        level = [
+            item
+            for parent in level
+            for item in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(item, (dict, list))
+        ]
+        if not level:
+            return data
+    raise InvalidRequest(f"The body is nested deeper than the limit of {MAX_NESTING} levels.")
+
+
+class Lanes:
+    """Runs work by its size: at once, in a thread, or in one lane where the largest wait only for each other."""
+
+    def __init__(self) -> None:
+        self._ordinary = ThreadPoolExecutor(4, "ordinary")
+        self._heavy = ThreadPoolExecutor(1, "heavy")
+
+    async def run(self, size: int, work: Callable[[], Result]) -> Result:
+        if size <= LIGHT_BYTES:
+            return work()
+        lane = self._heavy if size > HEAVY_BYTES else self._ordinary
+        return await asyncio.get_running_loop().run_in_executor(lane, work)

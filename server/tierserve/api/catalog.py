@@ -1,0 +1,78 @@
+"""The routes that say what is served and how it is doing. None of them waits for the engine."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse, PlainTextResponse
+
+from tierserve.api.documents import ModelCard, ModelList, Status, TierList, operation
+from tierserve.api.errors import unavailable
+from tierserve.api.exposition import CONTENT_TYPE
+from tierserve.api.service import Loaded, service_of
+
+router = APIRouter(tags=["Server"])
+
+
+@router.get("/health", **operation(Status))
+async def health(request: Request) -> Response:
+    """Whether the engine is alive. It is while it loads, too."""
+    service_of(request).alive()
+    return JSONResponse({"status": "alive"})
+
+
+@router.get("/ready", **operation(Status))
+async def ready(request: Request) -> Response:
+    """Whether the engine is loaded and calibrated, and the server is not draining."""
+    service = service_of(request)
+    service.running()
+    if service.draining:
+        raise unavailable("The server is shutting down.", "draining")
+    return JSONResponse({"status": "ready"})
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(request: Request) -> Response:
+    """Prometheus metrics, by tier."""
+    service = service_of(request)
+    metrics = service.running().metrics
+    metrics.ready.value = int(not service.draining)
+    return Response(metrics.registry.render(), media_type=CONTENT_TYPE)
+
+
+@router.get("/v1/tiers", **operation(TierList))
+async def tiers(request: Request) -> Response:
+    """The tiers, lowest first, with the times that a short request would get now."""
+    loaded = service_of(request).running()
+    model = loaded.model
+    cards = [
+        {
+            "name": tier.name,
+            "parameters": parameters,
+            "loss": tier.loss,
+            "ttft_ms": round(forecast.first_token * 1000, 3),
+            "tpot_ms": round(forecast.per_token * 1000, 3),
+        }
+        for tier, parameters, forecast in zip(
+            model.spec.tiers, model.parameters, loaded.dispatcher.forecasts, strict=True
+        )
+    ]
+    return JSONResponse({"backend": model.backend, "dtype": model.dtype, "tiers": cards})
+
+
+@router.get("/v1/models", **operation(ModelList))
+async def models(request: Request) -> Response:
+    """The supernet, and NAME:TIER for each of its tiers."""
+    loaded = service_of(request).running()
+    return JSONResponse({"object": "list", "data": [_card(loaded, name) for name in loaded.planner.offer.model_names]})
+
+
+@router.get("/v1/models/{name:path}", **operation(ModelCard))
+async def model(request: Request, name: str) -> Response:
+    loaded = service_of(request).running()
+    loaded.planner.offer.tier_in(name)
+    return JSONResponse(_card(loaded, name or loaded.planner.offer.name))
+
+
+def _card(loaded: Loaded, name: str) -> dict[str, Any]:
+    context = loaded.model.spec.seq_len
+    return {"id": name, "object": "model", "created": loaded.since, "owned_by": "tierserve", "max_model_len": context}

@@ -1,0 +1,149 @@
+"""Hands requests to the engine, and its tokens to their answers.
+
+Nothing here waits for a client. Tokens pile up in their answer, which `max_tokens` bounds, and each
+response sends them at its own pace: a client that stops reading slows nobody.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from tierserve.api.errors import ApiError, as_api_error, refused, retry_in
+from tierserve.api.metrics import Metrics, Outcome
+from tierserve.api.terms import Reason
+from tierserve.engine.link import Abort, Submit, Update, Verdict
+from tierserve.engine.messages import Ending, EndReason, Forecast, Refusal
+from tierserve.model.spec import Spec
+from tierserve.text.answer import Answer
+
+OUTCOMES: dict[EndReason, Outcome] = {
+    "stop": "completed",
+    "length": "completed",
+    "deadline": "truncated",
+    "aborted": "aborted",
+    "shed": "shed",
+    "error": "error",
+}
+
+
+@dataclass(eq=False)
+class Exchange:
+    """The answers of one HTTP request. They are admitted together, and one's failure ends them all."""
+
+    answers: list[Answer]
+    reason: Reason
+    request_id: str
+    trace_headers: dict[str, str]
+    admitted: bool = False
+    error: ApiError | None = None
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def over(self) -> bool:
+        return all(answer.end for answer in self.answers)
+
+    async def change(self) -> None:
+        await self.changed.wait()
+        self.changed.clear()
+
+
+Observer = Callable[[Exchange, Answer, Outcome], None]
+
+
+class Dispatcher:
+    def __init__(
+        self, send: Callable[[Submit | Abort], None], spec: Spec, metrics: Metrics, observers: Sequence[Observer]
+    ) -> None:
+        self.forecasts: list[Forecast] = []
+        self._send = send
+        self._spec = spec
+        self._metrics = metrics
+        self._observers = observers
+        self._open: dict[int, tuple[Exchange, Answer]] = {}
+
+    def submit(self, exchange: Exchange) -> None:
+        self._open |= {answer.request.id: (exchange, answer) for answer in exchange.answers}
+        self._send(Submit([answer.request for answer in exchange.answers]))
+
+    def cancel(self, exchange: Exchange, error: ApiError | None = None) -> None:
+        """Ends whatever is still open: with an error for the caller, or with none because the caller has gone."""
+        for answer in exchange.answers:
+            if not answer.end:
+                exchange.error = exchange.error or error
+                self._send(Abort(answer.request.id))
+                self._finish(exchange, answer, "error" if error else "aborted")
+
+    def fail_all(self, error: ApiError) -> None:
+        for exchange in {exchange for exchange, _ in self._open.values()}:
+            self.cancel(exchange, error)
+
+    def receive(self, update: Update) -> None:
+        """What comes for an answer that has ended, at a stop string or a disconnect, is dropped uncounted."""
+        now, report, metrics = time.monotonic(), update.report, self._metrics
+        metrics.record_update(update)
+        self.forecasts = update.forecasts or self.forecasts
+        for first, verdict in update.verdicts:
+            if entry := self._open.get(first):
+                self._settle(entry[0], verdict)
+        for prefill in report.prefills:
+            if entry := self._open.get(prefill.request):
+                entry[1].begin(prefill)
+                metrics.record_prompt(entry[1])
+        for token in report.tokens:
+            if entry := self._open.get(token.request):
+                exchange, answer = entry
+                metrics.generated[token.tier].value += 1
+                metrics.degraded[token.tier].value += token.degraded
+                exchange.changed.set()
+                if answer.add(token, now):
+                    self._send(Abort(token.request))
+                    self._finish(exchange, answer, "stop")
+        for ending in report.endings:
+            if entry := self._open.get(ending.request):
+                self._end(*entry, ending)
+
+    def _settle(self, exchange: Exchange, verdict: Verdict) -> None:
+        if isinstance(verdict, Refusal):
+            exchange.error = refused(verdict, self._spec.tiers[verdict.tier].name)
+            for answer in exchange.answers:
+                answer.tier = verdict.tier
+                self._finish(exchange, answer, "aborted", "rejected" if verdict.cause == "budget" else "queue_full")
+        elif isinstance(verdict, Exception):  # like any other 400, it never became a request of a tier
+            exchange.error = as_api_error(verdict)
+            for answer in exchange.answers:
+                answer.finish("error", time.monotonic())
+                del self._open[answer.request.id]
+        else:
+            exchange.admitted = True
+            for answer, admission in zip(exchange.answers, verdict, strict=True):
+                answer.tier, answer.predicted = admission
+        exchange.changed.set()
+
+    def _end(self, exchange: Exchange, answer: Answer, ending: Ending) -> None:
+        if not answer.tokens:
+            answer.tier = ending.tier
+        self._finish(exchange, answer, ending.reason)
+        if error := _failure(answer, ending):
+            exchange.error = error
+            self.cancel(exchange)
+
+    def _finish(self, exchange: Exchange, answer: Answer, end: EndReason, outcome: Outcome | None = None) -> None:
+        outcome = outcome or OUTCOMES[end]
+        del self._open[answer.request.id]
+        answer.finish(end, time.monotonic())
+        exchange.changed.set()
+        self._metrics.record_end(answer, exchange.reason, outcome)
+        for observe in self._observers:
+            observe(exchange, answer, outcome)
+
+
+def _failure(answer: Answer, ending: Ending) -> ApiError | None:
+    if ending.reason == "shed":
+        message = "This background request gave up its place in a full queue. Try again shortly."
+        return ApiError(429, message, "shed", headers=retry_in(1))
+    if ending.reason != "error":
+        return None
+    if answer.request.sampling.grammar:
+        return ApiError(400, ending.message, "grammar_failed", param="response_format")
+    return ApiError(500, f"Generation failed: {ending.message}", "generation_failed")

@@ -1,0 +1,90 @@
+"""The completions and chat routes."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+from starlette.types import Message, Receive, Scope, Send
+
+from tierserve.api import documents
+from tierserve.api.body import LIGHT_BYTES, parse_json, read_body
+from tierserve.api.dispatch import Exchange
+from tierserve.api.schemas import ChatRequest, CompletionRequest
+from tierserve.api.service import Service, service_of
+from tierserve.api.wire import DONE, ChatWire, CompletionWire, Wire, event
+
+router = APIRouter(tags=["Generation"])
+
+EVENTS_PER_WRITE = 64  # a reader that has fallen behind catches up in pieces, between other streams' turns
+TRACE_HEADERS = ("traceparent", "tracestate")
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the tokens back
+]
+
+
+@router.post("/v1/completions", **documents.operation(documents.Completion, CompletionRequest, streams=True))
+async def completions(request: Request) -> Response:
+    """Continues a prompt, at a named tier or at the highest that keeps a latency budget."""
+    return await _prepare(request, CompletionRequest, CompletionWire)
+
+
+@router.post("/v1/chat/completions", **documents.operation(documents.ChatCompletion, ChatRequest, streams=True))
+async def chat_completions(request: Request) -> Response:
+    """Answers a conversation, at a named tier or at the highest that keeps a latency budget."""
+    return await _prepare(request, ChatRequest, ChatWire)
+
+
+async def _prepare(request: Request, kind: type[CompletionRequest | ChatRequest], wire: type[Wire]) -> Response:
+    service = service_of(request)
+    raw = await read_body(request)  # first, as a reply to a client that is still sending can be lost in a reset
+    planner = service.accepting().planner
+    body = await service.lanes.run(len(raw), lambda: kind.read(parse_json(raw)))
+    weight = len(raw) + (LIGHT_BYTES if body.response_format else 0)  # even a small schema can be slow to compile
+    plan = await service.lanes.run(weight, lambda: planner.plan(body, request.headers, request.state.arrival))
+    trace_headers = {name: request.headers[name] for name in TRACE_HEADERS if name in request.headers}
+    return Reply(service, Exchange(*plan, request.state.request_id, trace_headers), wire(body, plan, planner))
+
+
+class Reply(Response):
+    """Submits the work, and stops it if the client goes. No status is sent before the engine has admitted it."""
+
+    def __init__(self, service: Service, exchange: Exchange, wire: Wire) -> None:
+        super().__init__()
+        self._service, self._exchange, self._wire = service, exchange, wire
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange, dispatcher = self._exchange, self._service.running().dispatcher
+        streamed = self._wire.body.stream
+        gone = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can come
+        gone.add_done_callback(lambda _: dispatcher.cancel(exchange))
+        dispatcher.submit(exchange)
+        try:
+            while not (exchange.error or exchange.over or (streamed and exchange.admitted)):
+                await exchange.change()
+            if exchange.error:
+                raise exchange.error
+            if gone.done():
+                return
+            if streamed:
+                await self._stream(send, gone)
+            else:
+                body = await self._service.lanes.run(self._wire.weight, self._wire.whole)
+                await Response(body, media_type="application/json")(scope, receive, send)
+        finally:
+            gone.cancel()
+
+    async def _stream(self, send: Send, gone: asyncio.Future[Message]) -> None:
+        exchange, wire = self._exchange, self._wire
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        while not gone.done():
+            if exchange.error:
+                await send({"type": "http.response.body", "body": event({"error": exchange.error.fields}) + DONE})
+                return
+            events = wire.chunks(EVENTS_PER_WRITE)
+            if wire.sent_all:
+                await send({"type": "http.response.body", "body": b"".join(events) + wire.ending()})
+                return
+            if events:
+                await send({"type": "http.response.body", "body": b"".join(events), "more_body": True})
+            await (asyncio.sleep(0) if len(events) >= EVENTS_PER_WRITE else exchange.change())

@@ -1,0 +1,108 @@
+"""The server's life: listen while the engine loads, serve, then drain or fail."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager
+
+import uvicorn
+import uvloop
+
+from tierserve.api.app import create_app
+from tierserve.api.errors import unavailable
+from tierserve.api.service import Loaded, Service, Settings
+from tierserve.engine.link import Description, Update
+from tierserve.engine.process import EngineProcess
+
+log = logging.getLogger("tierserve.api")
+
+KEEP_ALIVE_SECONDS = 75  # longer than the 60 of most proxies, so that we never close a connection as they reuse it
+BACKLOG = 4096
+
+
+class _Http(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Uvicorn would stop listening at once, where /ready has to go on saying that we drain."""
+        yield
+
+
+def serve(
+    listener: socket.socket, engine: EngineProcess, settings: Settings, on_ready: Callable[[Loaded], None]
+) -> None:
+    """Returns when a signal has drained the server, and raises if the engine fails."""
+    uvloop.run(_serve(listener, engine, Service(settings), on_ready))
+
+
+async def _serve(
+    listener: socket.socket, engine: EngineProcess, service: Service, on_ready: Callable[[Loaded], None]
+) -> None:
+    config = uvicorn.Config(
+        create_app(service),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=1,
+    )
+    http = _Http(config)
+    listening = asyncio.create_task(http.serve([listener]))
+    following = asyncio.create_task(_follow(engine, service, on_ready))
+    draining = asyncio.create_task(_drain(service))
+    done, _ = await asyncio.wait([listening, following, draining], return_when=asyncio.FIRST_COMPLETED)
+
+    service.closed = True
+    error = unavailable("The server shut down before this answer was finished.", "draining")
+    if following in done:
+        service.failure = "The engine has failed, and the server is about to exit."
+        error = unavailable(service.failure, "engine_failed")
+    if service.loaded:
+        service.loaded.dispatcher.fail_all(error)
+    following.cancel()
+    draining.cancel()
+    http.should_exit = True
+    await listening
+    for task in done:
+        task.result()
+
+
+async def _follow(engine: EngineProcess, service: Service, on_ready: Callable[[Loaded], None]) -> None:
+    async with aclosing(engine.messages(service.settings.engine_timeout)) as messages:
+        description, first = await anext(messages), await anext(messages)
+        assert isinstance(description, Description) and isinstance(first, Update)
+        loaded = await asyncio.to_thread(service.load, description, engine.send)
+        loaded.dispatcher.receive(first)
+        gc.freeze()
+        service.loaded = loaded
+        on_ready(loaded)
+        async for update in messages:
+            assert isinstance(update, Update)
+            loaded.dispatcher.receive(update)
+
+
+async def _drain(service: Service) -> None:
+    """Waits for a signal, then for the requests in flight. A second interrupt cuts the wait short."""
+    settings, signalled, hurried = service.settings, asyncio.Event(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, signalled.set)
+    loop.add_signal_handler(signal.SIGINT, lambda: (hurried if signalled.is_set() else signalled).set())
+    await signalled.wait()
+
+    service.draining = True
+    log.info("Draining %d requests", service.in_flight)
+    closing = time.monotonic() + (settings.drain_delay if service.loaded else 0)
+    while not hurried.is_set() and (now := time.monotonic()) < closing + settings.drain_timeout:
+        service.closed = now >= closing
+        if service.closed and not service.in_flight:
+            return
+        await asyncio.sleep(0.05)
+    log.warning("Stopping with %d requests unfinished", service.in_flight)

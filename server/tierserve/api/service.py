@@ -1,0 +1,83 @@
+"""The state that the routes share, from loading to draining."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from starlette.requests import Request
+
+from tierserve.api.body import Lanes
+from tierserve.api.dispatch import Dispatcher, Observer
+from tierserve.api.errors import unavailable
+from tierserve.api.metrics import Metrics
+from tierserve.api.observers import Tracer, log_answer
+from tierserve.api.planner import Planner
+from tierserve.api.terms import Offer
+from tierserve.engine.link import Abort, Description, Submit
+from tierserve.routing.budget import Budget
+
+
+@dataclass(frozen=True)
+class Settings:
+    served_model_name: str | None = None
+    default_tier: str | None = None  # by default, the top one
+    default_budget: Budget = field(default_factory=Budget)
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    otlp_traces_endpoint: str | None = None
+    drain_delay: float = 0
+    drain_timeout: float = 45
+    engine_timeout: float = 30
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What exists once the engine has described itself."""
+
+    model: Description
+    planner: Planner
+    metrics: Metrics
+    dispatcher: Dispatcher
+    since: int = field(default_factory=lambda: int(time.time()))
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.lanes = Lanes()
+        self.loaded: Loaded | None = None
+        self.failure: str | None = None
+        self.draining = False  # not ready
+        self.closed = False  # and refusing new work
+        self.in_flight = 0
+        self._tracer = Tracer(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
+
+    def load(self, model: Description, send: Callable[[Submit | Abort], None]) -> Loaded:
+        spec, settings = model.spec, self.settings
+        default = spec.tier(settings.default_tier, "--default-tier") if settings.default_tier else spec.tiers[-1]
+        offer = Offer(spec, settings.served_model_name or model.name, default.index, settings.default_budget)
+        observers: list[Observer] = [partial(log_answer, spec)]
+        if self._tracer:
+            observers.append(partial(self._tracer.trace_answer, spec))
+        metrics = Metrics(model, offer.name)
+        return Loaded(model, Planner(model, offer), metrics, Dispatcher(send, spec, metrics, observers))
+
+    def alive(self) -> None:
+        if self.failure:
+            raise unavailable(self.failure, "engine_failed")
+
+    def running(self) -> Loaded:
+        self.alive()
+        if self.loaded is None:
+            raise unavailable("The model is still loading. Wait until /ready answers 200.", "loading")
+        return self.loaded
+
+    def accepting(self) -> Loaded:
+        if self.closed:
+            raise unavailable("The server is shutting down. Try another replica.", "draining")
+        return self.running()
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service

@@ -1,0 +1,137 @@
+"""Serve a supernet over HTTP, with OpenAI's API."""
+
+from __future__ import annotations
+
+import argparse
+import errno
+import ipaddress
+import logging
+import os
+import resource
+import socket
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from tierserve.api.limits import MAX_BUDGET_MS
+from tierserve.cli.options import Number, OneOf, add_engine_arguments, launch_from, setting, switch
+from tierserve.engine.config import EngineConfig
+from tierserve.engine.process import EngineProcess
+from tierserve.engine.worker import Launcher
+from tierserve.errors import TierserveError
+from tierserve.logs import configure_logging
+from tierserve.routing.budget import Budget
+
+if TYPE_CHECKING:
+    from tierserve.api.service import Loaded
+
+log = logging.getLogger("tierserve.api")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Each flag can also be set in the environment: --kv-cache-mb as TIERSERVE_KV_CACHE_MB, and so on."
+    group = parser.add_argument_group("access")
+    setting(group, "--host", "the address to listen on; 0.0.0.0 opens it to other machines", default="127.0.0.1")
+    setting(group, "--port", "the port to listen on; 0 takes a free one", Number(int, 0, 65535), default=8000)
+    setting(group, "--api-key", "the key that clients must send, or several, separated by commas", _keys, metavar="KEY")
+    setting(group, "--served-model-name", "the model's name in requests", unset="its own name", metavar="NAME")
+
+    group = parser.add_argument_group("tiers, budgets and the queue")
+    budget = Number(float, 0.001, MAX_BUDGET_MS, "MS")
+    setting(group, "--default-tier", "for a request with no tier and no budget", unset="the top one", metavar="TIER")
+    setting(group, "--default-ttft-budget-ms", "time to the first token, for a request with no budget", budget)
+    setting(group, "--default-tpot-budget-ms", "time per later token, for a request with no budget", budget)
+    setting(group, "--max-running", "choices computed at once", Number(int, 1), default=EngineConfig.max_running)
+    setting(group, "--max-queue", "choices that may wait; more get 429", Number(int, 0), default=EngineConfig.max_queue)
+    switch(group, "--no-calibrate", "start without timing steps; the first forecasts are then rough")
+
+    add_engine_arguments(parser)
+
+    group = parser.add_argument_group("operation")
+    seconds = Number(float, 0, metavar="SECONDS")
+    setting(group, "--drain-delay", "after SIGTERM, how long to fail /ready yet still take work", seconds, default=0)
+    setting(group, "--drain-timeout", "how long requests then have to finish", seconds, default=45)
+    patience = Number(float, 1, metavar="SECONDS")
+    setting(group, "--engine-timeout", "exit if one step takes longer than this", patience, default=30)
+    setting(group, "--log-format", "how to write the log", OneOf("text", "json"), default="text")
+    levels = OneOf("debug", "info", "warning", "error")
+    setting(group, "--log-level", "info logs a line for each request", levels, default="info")
+    about = "send OpenTelemetry traces here, such as http://localhost:4318/v1/traces"
+    setting(group, "--otlp-traces-endpoint", about, metavar="URL")
+
+
+def run(args: argparse.Namespace) -> None:
+    config = {"max_running": args.max_running, "max_queue": args.max_queue, "calibrate": not args.no_calibrate}
+    serve_engine(args, launch_from(args, **config))
+
+
+def serve_engine(args: argparse.Namespace, launch: Launcher) -> None:
+    set_up = partial(configure_logging, args.log_format, args.log_level)
+    set_up()
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would take the engine's cores
+    _allow_many_connections()
+    with _listen(args.host, args.port) as listener, EngineProcess(launch, set_up) as engine:
+        host, port = listener.getsockname()[:2]
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        log.info("Listening on %s while the model loads", url)
+        if not (args.api_key or ipaddress.ip_address(host).is_loopback):
+            log.warning("Whoever can reach this port can use the model. Set --api-key to require a key.")
+
+        # Imported only now, so that the web stack loads while the other process loads torch.
+        from tierserve.api.server import serve
+        from tierserve.api.service import Settings
+        from tierserve.api.terms import seconds
+
+        settings = Settings(
+            served_model_name=args.served_model_name,
+            default_tier=args.default_tier,
+            default_budget=Budget(
+                first_token=seconds(args.default_ttft_budget_ms), per_token=seconds(args.default_tpot_budget_ms)
+            ),
+            api_keys=args.api_key or (),
+            otlp_traces_endpoint=args.otlp_traces_endpoint,
+            drain_delay=args.drain_delay,
+            drain_timeout=args.drain_timeout,
+            engine_timeout=args.engine_timeout,
+        )
+        serve(listener, engine, settings, partial(_announce, args, url))
+
+
+def _keys(text: str) -> tuple[str, ...]:
+    if not (keys := tuple(key.strip() for key in text.split(",") if key.strip())):
+        raise ValueError("expected a key")
+    return keys
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 files is less than a full queue."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Comes before the load, so that a port in use is found at once."""
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise TierserveError(f"Port {port} is in use. Stop what holds it, or choose another with --port.") from None
+        raise TierserveError(f"Cannot listen on {host}:{port}: {error.strerror}. Check --host and --port.") from None
+
+
+def _announce(args: argparse.Namespace, url: str, loaded: Loaded) -> None:
+    model, name = loaded.model, loaded.planner.offer.name
+    threads = f", {model.threads} thread{'s' * (model.threads > 1)}" * (model.device == "cpu")
+    summary = f"Serving {name} on {model.device} ({model.backend} back end, {model.dtype}{threads}) at {url}"
+    if args.log_format == "json":
+        log.info(summary, extra={"fields": {"tiers": [tier.name for tier in model.spec.tiers]}})
+        return
+    lines = ["", summary, "", f"  {'tier':<12}{'parameters':>14}{'loss':>8}{'ms a token':>12}"]
+    for tier, parameters, forecast in zip(model.spec.tiers, model.parameters, loaded.dispatcher.forecasts, strict=True):
+        loss = "-" if tier.loss is None else f"{tier.loss:.3f}"
+        lines.append(f"  {tier.name:<12}{parameters:>14,}{loss:>8}{forecast.per_token * 1000:>12.2f}")
+    key = ' -H "Authorization: Bearer $KEY"' if args.api_key else ""
+    body = f'{{"prompt": "Once upon a time", "tier": "{model.spec.tiers[0].name}", "max_tokens": 64}}'
+    lines += ["", f"Open {url} for the playground, or try:", "", f"  curl {url}/v1/completions{key} -d '{body}'", ""]
+    print("\n".join(lines), flush=True)

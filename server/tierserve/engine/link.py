@@ -1,0 +1,75 @@
+"""What crosses the socket between the engine's process and its parent. Nothing here needs torch."""
+
+import pickle
+import struct
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tierserve.engine.messages import Admission, Forecast, Load, Refusal, Report, Request
+from tierserve.model.model import Vocabulary
+from tierserve.model.spec import Spec
+
+_LENGTH = struct.Struct("!Q")
+
+Verdict = list[Admission] | Refusal | Exception
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """All that the text and HTTP layers need to know of a loaded engine."""
+
+    name: str
+    revision: str
+    spec: Spec
+    vocabulary: Vocabulary
+    parameters: tuple[int, ...]  # by tier
+    kv_tokens: tuple[int, ...]  # by tier: the longest request that the KV pool can hold
+    backend: str
+    dtype: str
+    device: str
+    threads: int
+
+
+class Submit(NamedTuple):
+    requests: list[Request]
+
+
+class Abort(NamedTuple):
+    request: int
+
+
+@dataclass
+class Update:
+    """From the engine after each step, and a few times a second when idle, so that silence means a hang."""
+
+    load: Load
+    verdicts: list[tuple[int, Verdict]] = field(default_factory=list)  # by the id of a submission's first request
+    report: Report = field(default_factory=Report)
+    forecasts: list[Forecast] | None = None
+
+
+def frame(message: object) -> bytes:
+    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(payload)) + payload
+
+
+class Frames:
+    """Cuts a byte stream back into messages. Both ends are ours, so pickle is safe."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    @property
+    def partial(self) -> bool:
+        return bool(self._buffer)
+
+    def feed(self, data: bytes) -> list[Any]:
+        self._buffer += data
+        messages = []
+        while len(self._buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
+            if len(self._buffer) < end:
+                break
+            messages.append(pickle.loads(self._buffer[_LENGTH.size : end]))
+            del self._buffer[:end]
+        return messages

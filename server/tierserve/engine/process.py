@@ -1,0 +1,88 @@
+"""The engine in a process of its own, as its parent sees it.
+
+A busy Python thread beside the engine would take the GIL from its steps, so tokenizing, JSON and
+sockets stay in the parent.
+"""
+
+import asyncio
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncGenerator, Callable
+from typing import Self
+
+from tierserve.engine.link import Abort, Description, Frames, Submit, Update, frame
+from tierserve.engine.worker import Launcher
+from tierserve.errors import TierserveError
+
+WATCH_INTERVAL = 0.25
+
+
+class EngineProcess:
+    """Starts to load at once, and is killed when the `with` block ends.
+
+    The new process calls `set_up` and then `launch`, so both must pickle.
+    """
+
+    def __init__(self, launch: Launcher, set_up: Callable[[], None]) -> None:
+        self._link, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "tierserve.engine.worker", str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                bufsize=0,
+            )
+        assert self._process.stdin
+        self._process.stdin.write(pickle.dumps((set_up, launch)))
+        self._outbox: list[bytes] = []
+        self._silence = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+    def send(self, command: Submit | Abort) -> None:
+        """Never waits. The commands of one turn of the event loop go in one write."""
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outbox.append(frame(command))
+
+    async def messages(self, timeout: float) -> AsyncGenerator[Description | Update, None]:
+        """The description, then updates. It ends only by raising: the engine failed, died or hung."""
+        reader, self._writer = await asyncio.open_connection(sock=self._link, limit=1 << 20)
+        frames, watchdog = Frames(), None
+        try:
+            while data := await reader.read(1 << 20):
+                self._silence = 0.0
+                for message in frames.feed(data):
+                    if isinstance(message, TierserveError):
+                        raise message
+                    watchdog = watchdog or asyncio.create_task(self._watch(reader, timeout))
+                    yield message
+        except ConnectionError:
+            pass
+        finally:
+            self._writer.close()
+            if watchdog:
+                watchdog.cancel()
+        raise TierserveError("The engine's process died. If the system killed it for memory, lower --kv-cache-mb.")
+
+    def _flush(self) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(b"".join(self._outbox))
+        self._outbox.clear()
+
+    async def _watch(self, reader: asyncio.StreamReader, timeout: float) -> None:
+        # Counts its own naps, not the clock: a machine that was suspended has not hung.
+        while self._silence < timeout:
+            await asyncio.sleep(WATCH_INTERVAL)
+            self._silence += WATCH_INTERVAL
+        message = f"The engine hung: no step in {timeout:g} s. If steps really take that long, raise --engine-timeout."
+        reader.set_exception(TierserveError(message))

@@ -1,0 +1,113 @@
+"""The engine's own process: take commands, step, report. `process.py` starts it."""
+
+import gc
+import logging
+import os
+import pickle
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn, Protocol
+
+from tierserve.engine.link import Abort, Description, Frames, Submit, Update, Verdict, frame
+from tierserve.engine.messages import Admission, Forecast, Load, Refusal, Report, Request
+from tierserve.errors import InvalidRequest, TierserveError
+
+log = logging.getLogger("tierserve.engine")
+
+FORECAST_INTERVAL = 0.2  # also how often an idle engine shows that it is alive
+
+
+class Stepper(Protocol):
+    """What the loop asks of an engine. The HTTP benchmark and the fault tests bring their own."""
+
+    @property
+    def busy(self) -> bool: ...
+    def submit(self, requests: list[Request]) -> list[Admission] | Refusal: ...
+    def abort(self, request: int, /) -> None: ...
+    def step(self) -> Report: ...
+    def load(self) -> Load: ...
+    def forecasts(self) -> list[Forecast]: ...
+
+
+Launcher = Callable[[], tuple[Stepper, Description]]
+
+
+def run(engine: Stepper, link: socket.socket) -> NoReturn:
+    frames = Frames()
+    forecast_due = 0.0
+    while True:
+        verdicts = []
+        commands = _receive(link, frames, 0 if engine.busy else max(forecast_due - time.monotonic(), 0))
+        for command in commands:
+            if isinstance(command, Submit):
+                verdicts.append((command.requests[0].id, _judge(engine, command.requests)))
+            else:
+                engine.abort(command.request)
+        if verdicts:  # a refusal must not wait for the step
+            link.sendall(frame(Update(engine.load(), verdicts)))
+
+        report = engine.step() if engine.busy or commands else Report()
+        update = Update(engine.load(), report=report)
+        if (now := time.monotonic()) >= forecast_due:
+            update.forecasts, forecast_due = engine.forecasts(), now + FORECAST_INTERVAL
+        link.sendall(frame(update))
+
+
+def _receive(link: socket.socket, frames: Frames, patience: float) -> list[Submit | Abort]:
+    commands: list[Submit | Abort] = []
+    while select.select([link], [], [], patience)[0]:
+        if not (data := link.recv(1 << 18)):
+            raise ConnectionResetError
+        commands += frames.feed(data)
+        if not frames.partial:
+            break
+    return commands
+
+
+def _judge(engine: Stepper, requests: list[Request]) -> Verdict:
+    try:
+        return engine.submit(requests)
+    except InvalidRequest as error:
+        return error
+    except Exception:
+        log.exception("A request could not be admitted")
+        return TierserveError("The engine could not admit this request.")
+
+
+def _exit_with_parent() -> NoReturn:
+    """The parent holds the other end of standard input, so it closes however the parent dies."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+def main() -> None:
+    # A terminal or a service manager signals the whole group, and the parent needs us in order to drain.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    link = socket.socket(fileno=int(sys.argv[1]))
+    set_up, launch = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    set_up()
+    with suppress(ConnectionError):
+        try:
+            engine, description = launch()
+            gc.freeze()  # or each full collection walks all of torch in the middle of a step
+            link.sendall(frame(description) + frame(Update(engine.load(), forecasts=engine.forecasts())))
+            run(engine, link)
+        except TierserveError as error:
+            link.sendall(frame(TierserveError(str(error))))
+        except ConnectionError:
+            raise
+        except Exception as error:
+            log.exception("The engine failed")
+            link.sendall(frame(TierserveError(f"The engine failed with {type(error).__name__}: see the log.")))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Text in, text out, with no HTTP: tokenizing, chat templates, streamed decoding and stop strings."""

@@ -1,0 +1,41 @@
+"""A prompt as token ids that the model can take."""
+
+from typing import NamedTuple
+
+from tierserve.engine.link import Description
+from tierserve.errors import InvalidRequest
+from tierserve.text.codec import Codec
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    text: str | None  # as it was written, if the ids stand for all of it
+
+
+def check_ids(ids: list[int], vocab_size: int, param: str) -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+        stray = min(ids) if min(ids) < 0 else max(ids)
+        message = f"{param} has the token id {stray}, outside the vocabulary: ids run from 0 to {vocab_size - 1}."
+        raise InvalidRequest(message, param)
+
+
+def read_prompt(
+    given: str | list[int], codec: Codec, model: Description, *, special: bool, keep_last: int | None, param: str
+) -> Prompt:
+    """An empty prompt starts a new document. Ids are taken as they are, with no start token."""
+    context = model.spec.seq_len
+    if not given:
+        return Prompt([model.vocabulary.start_id], "")
+    if isinstance(given, str):
+        # No context can hold more characters than this, so megabytes need not be tokenized to be refused.
+        most = 2 * context * codec.longest
+        if len(given) > most and keep_last is None:
+            message = f"The prompt has {len(given)} characters, far more than the context of {context} tokens holds."
+            raise InvalidRequest(f"{message} Shorten it, or set truncate_prompt_tokens.", param)
+        prompt = Prompt(codec.encode(given[-most:], special=special) or [model.vocabulary.start_id], given)
+    else:
+        prompt = Prompt(given, None)
+    check_ids(prompt.ids, model.spec.vocab_size, param)
+    if keep_last is not None and len(prompt.ids) > keep_last:
+        return Prompt(prompt.ids[-keep_last:], None)
+    return prompt
