@@ -1,0 +1,1 @@
+"""The CPU back end: C++ kernels that replay a recorded forward pass."""

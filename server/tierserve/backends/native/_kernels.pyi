@@ -1,0 +1,82 @@
+from enum import Enum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierserve.backends.batch import Floats, Ints
+
+def instruction_sets() -> list[str]: ...
+
+class DType(Enum):
+    float32 = 0
+    bfloat16 = 1
+    int8 = 2
+
+class Epilogue(Enum):
+    store = 0
+    add = 1
+    swiglu = 2
+
+class Buffer: ...
+class Norm: ...
+class Product: ...
+
+class Span:
+    def __init__(self, stats_start: int, start: int, stop: int, /) -> None: ...
+
+class Block:
+    def __init__(
+        self, first_tier: int, stop_tier: int, start: int, stop: int, inputs: int, scale: float, /
+    ) -> None: ...
+
+class Limits:
+    def __init__(self, vocabulary: int, pages: int, rows: int, outputs: int) -> None: ...
+
+class Heads:
+    def __init__(
+        self,
+        size: int,
+        queries: int,
+        gated: bool,
+        centred: bool,
+        epsilon: float,
+        of_tier: list[int],
+        frequencies: list[float],
+    ) -> None: ...
+
+class Program:
+    def __init__(
+        self, instruction_set: str, dtype: DType, threads: int, limits: Limits, widths: list[int], heads: Heads, /
+    ) -> None: ...
+    def buffer(self, width: int, /) -> Buffer: ...
+    def norm(self, spans: list[list[Span]], gains: list[Floats], /) -> Norm: ...
+    def embed(self, y: Buffer, /) -> None: ...
+    def linear(self, blocks: list[Block], epilogue: Epilogue, norm: Norm | None, x: Buffer, y: Buffer) -> Product: ...
+    def readout(self, blocks: list[Block], norm: Norm, x: Buffer, /) -> Product: ...
+    def attend(self, records: Buffer, y: Buffer, query_gain: Floats, key_gain: Floats, /) -> None: ...
+    def load_embedding(self, first: int, values: Floats, /) -> None: ...
+    def load_block(self, product: Product, block: int, first: int, values: Floats, /) -> None: ...
+    def forward(
+        self,
+        tiers: Ints,
+        starts: Ints,
+        lengths: Ints,
+        pages: Ints,
+        tokens: Ints,
+        output_rows: Ints,
+        output_tiers: Ints,
+        /,
+    ) -> None: ...
+    def sample(
+        self,
+        logits: Floats,
+        ids: int,
+        temperature: Floats,
+        top_k: Ints,
+        top_p: Floats,
+        min_p: Floats,
+        keys: NDArray[np.uint64],
+        sampled: NDArray[np.int64],
+        /,
+    ) -> None: ...
+    def logits(self) -> Floats: ...

@@ -1,0 +1,54 @@
+"""Importing this module raises ImportError where the kernels were not built."""
+
+import os
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tierserve.backends.base import Setup
+from tierserve.backends.batch import Batch, Draws
+from tierserve.backends.forward import forward
+from tierserve.backends.native._kernels import instruction_sets
+from tierserve.backends.native.recorder import Recorder
+from tierserve.errors import TierserveError
+from tierserve.model.blocks import Network
+
+
+def choose_instruction_set() -> str:
+    """The best that the processor has, unless TIERSERVE_ISA names another."""
+    supported = instruction_sets()
+    chosen = os.environ.get("TIERSERVE_ISA") or supported[0]
+    if chosen not in supported:
+        raise TierserveError(f"TIERSERVE_ISA is {chosen!r}: on this processor, use one of {', '.join(supported)}.")
+    return chosen
+
+
+class NativeBackend:
+    """A row's results are the same, bit for bit, in any batch, under any chunking and on any number of threads."""
+
+    name = "native"
+
+    def __init__(self, network: Network, setup: Setup) -> None:
+        self.setup = setup
+        self.instruction_set = choose_instruction_set()
+        recorder = Recorder(network.spec, setup, self.instruction_set)
+        forward(network, recorder)
+        self._program = recorder.program
+        self._logits = self._program.logits()
+
+    def forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
+        tokens = batch.tokens
+        if previous is not None:
+            tokens = np.where(batch.carried < 0, tokens, previous.numpy()[batch.carried]).astype(np.int32)
+        self._program.forward(
+            batch.tiers, batch.starts, batch.lengths, batch.pages, tokens, batch.output_rows, batch.output_tiers
+        )
+        return torch.from_numpy(self._logits[: len(batch.output_rows)])
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        values = logits.numpy()
+        ids = min(self.setup.sampled_ids, values.shape[1])
+        sampled = np.empty(len(values), np.int64)
+        self._program.sample(values, ids, draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.keys, sampled)
+        return torch.from_numpy(sampled)

@@ -1,0 +1,69 @@
+// The kernels of one instruction set and weight type. Each does one task on one thread, and allocates nothing.
+#pragma once
+
+#include <string>
+
+#include "model.h"
+#include "step.h"
+
+namespace tierserve {
+
+// A product's inputs, converted for the tile, as [group][row][kGroupInputs]: a tile finds its rows at fixed
+// offsets from one pointer, whichever row it starts at.
+struct Operand {
+  struct Scale {
+    float step;    // the value of one int8 unit
+    int32_t bias;  // what the integer sum starts from
+  };
+  char* values;
+  Scale* scales;  // [group][row]
+  int rows;
+};
+
+// Some rows times one panel.
+struct Patch {
+  const Block* block;
+  int panel, first_row, rows;
+};
+
+// One row of batch.py's Draws.
+struct Draw {
+  float temperature, top_p, min_p;
+  int top_k;
+  uint64_t key;
+};
+
+struct Kernels {
+  int panel_outputs, tile_rows;
+  int depth;        // weights in a 32-bit word
+  int input_bytes;  // of a value in an Operand
+  int cache_bytes;  // of a value in the KV cache or the embedding
+
+  // `weights` is the panel's rows of the block, row-major.
+  void (*pack_panel)(const Matrix&, const Block&, int panel, const float* weights);
+  void (*pack_embedding)(const float* values, int count, char* packed);
+  void (*embed)(const char* packed, int count, float* values);
+
+  // Normalises a row if there is a norm, and puts it in the operand. Scratch: the row.
+  void (*stage)(const Matrix&, const Norm*, int tier, const float* x, const Operand&, int row, float* scratch);
+  // `upcoming` is the panel to prefetch.
+  void (*multiply)(const Matrix&, const Patch&, const Operand&, const Buffer& y, const char* upcoming);
+
+  // Both need attention_scratch() floats. `upcoming` is the tile whose keys to prefetch.
+  void (*store_kv)(const Attention&, const Step&, int row, float* scratch);
+  void (*attend)(const Attention&, const Step&, const Queries&, const Queries& upcoming, float* scratch);
+  size_t (*attention_scratch)(int head_size, int context);
+
+  // Scratch: three times `ids`, rounded up to whole groups.
+  int (*sample)(const float* logits, int ids, const Draw&, float* scratch);
+};
+
+Kernels portable_kernels(DType);
+Kernels avx2_kernels(DType);
+Kernels avx512_kernels(DType);
+
+// The instruction sets that this processor runs, best first.
+std::vector<std::string> instruction_sets();
+Kernels choose_kernels(const std::string& instruction_set, DType);
+
+}  // namespace tierserve

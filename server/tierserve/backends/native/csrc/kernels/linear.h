@@ -1,0 +1,77 @@
+// Rows times a panel of weights.
+#pragma once
+
+#include "../kernels.h"
+#include "tile.h"
+
+namespace tierserve {
+namespace {
+
+using Sums = float[kTileRows][kPanelOutputs];
+
+template <class F, int rows>
+__attribute__((noinline)) void multiply_tile(const Group* groups, int count, const char* words, const Operand& operand,
+                                             int first_row, Cursor& upcoming, Sums& sums) {
+  const auto* x = reinterpret_cast<const typename F::Input*>(operand.values) + size_t(first_row) * kGroupInputs;
+  const size_t stride = operand.rows;
+  Cursor weights{words, words + sizeof(Words), 2 * sizeof(Words)}, ahead = upcoming;
+  Tile<F, rows> tile;
+  if constexpr (F::kIntegerSums) {
+    // The registers hold a group's integer sums, so the running totals stay in memory.
+    std::memset(sums, 0, rows * sizeof sums[0]);
+    const Operand::Scale* scales = operand.scales + first_row;
+    for (int group = 0; group < count; group++, x += stride * kGroupInputs, scales += stride) {
+      UNROLL for (int row = 0; row < rows; row++) tile.sums[row][0] = tile.sums[row][1] = Ints{} + scales[row].bias;
+      tile.accumulate(x, groups[group].size, weights, ahead);
+      UNROLL for (int row = 0; row < rows; row++) {
+        const Floats step = splat(scales[row].step);
+        UNROLL for (int half = 0; half < 2; half++) {
+          float* total = sums[row] + half * kLanes;
+          store(total, multiply_add(to_floats(tile.sums[row][half]), step, load(total)));
+        }
+      }
+    }
+  } else {
+    for (int group = 0; group < count; group++, x += stride * kGroupInputs)
+      tile.accumulate(x, groups[group].size, weights, ahead);
+    tile.spill(sums[0], kPanelOutputs);
+  }
+  upcoming = ahead;
+}
+
+// `output` is the panel's first, and `outputs` how many the block has from there on.
+INLINE void finish(Epilogue epilogue, Floats left, Floats right, float* y, int output, int outputs) {
+  if (epilogue == Epilogue::swiglu) return store(y + output / 2, left * sigmoid(left) * right, outputs / 2);
+  if (epilogue == Epilogue::add) {
+    left += load(y + output, outputs);
+    right += load(y + output + kLanes, outputs - kLanes);
+  }
+  store(y + output, left, outputs);
+  store(y + output + kLanes, right, outputs - kLanes);
+}
+
+template <class F>
+void multiply(const Matrix& matrix, const Patch& patch, const Operand& operand, const Buffer& y, const char* upcoming) {
+  const Block& block = *patch.block;
+  const char* panel = block.panel(patch.panel);
+  const int output = block.start + patch.panel * kPanelOutputs;
+  // Tiles are of even height, and each prefetches its part of the upcoming panel, so memory is read at a steady rate.
+  const int tiles = ceil_div(patch.rows, kTileRows);
+  Cursor ahead{upcoming, upcoming + block.panel_bytes / 2, size_t(ceil_div(sizeof(Words), tiles))};
+  for (int tile = 0, first = patch.first_row; tile < tiles; tile++) {
+    const int rows = (patch.first_row + patch.rows - first) / (tiles - tile);
+    alignas(kLineBytes) Sums sums;
+    with_rows(rows, [&](auto height) {
+      multiply_tile<F, height()>(matrix.groups.data(), block.groups, panel + 2 * sizeof(Floats), operand, first, ahead,
+                                 sums);
+    });
+    const Floats left_scale = read<Floats>(panel), right_scale = read<Floats>(panel + sizeof(Floats));
+    for (int row = 0; row < rows; row++)
+      finish(matrix.epilogue, load(sums[row]) * left_scale, load(sums[row] + kLanes) * right_scale, y.row(first + row),
+             output, block.stop - output);
+    first += rows;
+  }
+}
+
+}  // namespace
+}  // namespace tierserve

@@ -1,0 +1,151 @@
+// Vectors of TIERSERVE_LANES lanes, in the vector extensions of GCC and Clang, and a little mathematics on them.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#include "../model.h"
+
+#if TIERSERVE_LANES > 4
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace tierserve {
+namespace {  // each instruction set compiles a copy of its own
+
+constexpr int kLanes = TIERSERVE_LANES;
+constexpr float kLog2E = 1.44269504f;
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
+
+INLINE int least(int a, int b) { return a < b ? a : b; }
+
+template <class T>
+INLINE T read(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void write(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+
+INLINE Ints lane_indices() {
+  static constexpr int32_t indices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<Ints>(indices);
+}
+
+// Loads `count` floats, or a whole vector if there are more. The other lanes hold `rest`.
+INLINE Floats load(const float* from, int count = kLanes, float rest = 0) {
+  if (__builtin_expect(count >= kLanes, 1)) return read<Floats>(from);
+  float lanes[kLanes];
+  for (int lane = 0; lane < kLanes; lane++) lanes[lane] = lane < count ? from[lane] : rest;
+  return read<Floats>(lanes);
+}
+
+INLINE void store(float* to, Floats values, int count = kLanes) {
+  if (__builtin_expect(count >= kLanes, 1)) return write(to, values);
+  for (int lane = 0; lane < count; lane++) to[lane] = values[lane];
+}
+
+// The build turns contraction off, so a sum rounds alike in every copy of a loop. This is the only fused operation.
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if TIERSERVE_LANES == 16
+  return _mm512_fmadd_ps(a, b, c);
+#elif TIERSERVE_LANES == 8
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+#else
+  return a * b + c;
+#endif
+}
+
+// Gives `b` if either is NaN.
+INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Floats magnitude(Floats x) { return Floats(Words(x) & 0x7FFFFFFF); }
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+// Combines all lanes, in a fixed order.
+template <class Vector, class Combine>
+INLINE auto fold(Vector x, Combine combine) {
+#if TIERSERVE_LANES == 16
+  x = combine(x, __builtin_shufflevector(x, x, 8, 9, 10, 11, 12, 13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7));
+  x = combine(x, __builtin_shufflevector(x, x, 4, 5, 6, 7, 0, 1, 2, 3, 12, 13, 14, 15, 8, 9, 10, 11));
+#elif TIERSERVE_LANES == 8
+  x = combine(x, __builtin_shufflevector(x, x, 4, 5, 6, 7, 0, 1, 2, 3));
+#endif
+  return combine(combine(x[0], x[2]), combine(x[1], x[3]));
+}
+
+template <class Vector>
+INLINE auto sum_of(Vector x) {
+  return fold(x, [](auto a, auto b) { return a + b; });
+}
+
+template <class Vector>
+INLINE auto max_of(Vector x) {
+  return fold(x, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// Adding this leaves the nearest integer in the low bits of a float.
+constexpr float kRounder = 0x1.8p23f;
+
+// 2^x within 2e-7, and exactly 0 below 2^-100, which keeps slow subnormal numbers out of later products.
+INLINE Floats exp2(Floats x) {
+  const Floats capped = x < 126.f ? x : splat(126), rounded = capped + kRounder, rest = capped - (rounded - kRounder);
+  Floats series = splat(1.540353e-4f);  // Taylor's coefficients, ln(2)^n / n!
+  UNROLL for (float coefficient : {1.333356e-3f, 9.618129e-3f, 5.550411e-2f, 0.2402265f, 0.6931472f, 1.f})
+    series = multiply_add(series, rest, splat(coefficient));
+  return x < -100.f ? Floats{} : Floats(Words(series) + (Words(rounded) << 23));
+}
+
+INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp2(x * -kLog2E)); }
+
+// ln x of a positive, normal x = m 2^e, with m near 1: ln m = 2 artanh((m - 1) / (m + 1)).
+INLINE Floats log(Floats x) {
+  const Ints exponent = (Ints(x) - 0x3F3504F3) >> 23;  // those are the bits of sqrt(1/2)
+  const Floats m = Floats(Words(x) - (Words(exponent) << 23)), t = (m - 1.f) / (m + 1.f);
+  Floats series = splat(2.f / 9);
+  UNROLL for (float coefficient : {2.f / 7, 2.f / 5, 2.f / 3, 2.f})
+    series = multiply_add(series, t * t, splat(coefficient));
+  return multiply_add(to_floats(exponent), splat(0.69314718f), series * t);
+}
+
+// Each stores a whole vector in a narrower type, rounding to the nearest.
+INLINE void narrow(float* to, Floats x) { store(to, x); }
+
+INLINE void narrow(BFloat16* to, Floats x) {
+#if TIERSERVE_LANES == 16
+  write(to, _mm512_cvtneps_pbh(x));
+#else
+  const Words rounded = Words(x) + 0x7FFF + ((Words(x) >> 16) & 1);
+  write(to, __builtin_convertvector(rounded >> 16, Halves));
+#endif
+}
+
+INLINE void narrow(int8_t* to, Floats x) { write(to, __builtin_convertvector(Ints(x + kRounder), Bytes)); }
+
+INLINE float widen(float x) { return x; }
+
+INLINE float widen(BFloat16 x) {
+  const uint32_t bits = uint32_t(x.bits) << 16;
+  return read<float>(&bits);
+}
+
+}  // namespace
+}  // namespace tierserve

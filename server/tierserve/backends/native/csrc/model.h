@@ -1,0 +1,87 @@
+// A network as the kernels read it: model/blocks.py, with the weights packed.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+namespace tierserve {
+
+enum class DType { float32, bfloat16, int8 };
+
+struct BFloat16 {
+  uint16_t bits;
+};
+
+constexpr int kPageTokens = 16;  // PAGE_TOKENS of batch.py
+constexpr int kLineBytes = 64;
+
+// The inputs that share one int8 scale. Rescaling after 64 costs a tile a tenth of its time; after 32, a fifth.
+constexpr int kGroupInputs = 64;
+
+constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
+constexpr int round_up(int count, int unit) { return ceil_div(count, unit) * unit; }
+
+// One float32 activation per row.
+struct Buffer {
+  float* data;
+  size_t stride;
+  float* row(int index) const { return data + index * stride; }
+};
+
+struct Span {
+  int stats_start, start, stop;
+};
+
+struct Norm {
+  std::vector<std::vector<Span>> spans;  // by tier
+  std::vector<const float*> gains;       // by tier
+  bool centred;                          // a layer norm takes the mean out
+  float epsilon;
+};
+
+// Consecutive inputs of a matrix. None crosses the edge of a block, so no scale leaks from a shell into the core.
+struct Group {
+  int start, size;
+};
+
+// A panel is two vectors of outputs: their scales, then their weights in the order that a tile reads them.
+struct Block {
+  int first_tier, stop_tier, start, stop, inputs;
+  float scale;
+  int groups = 0, panels = 0;
+  size_t panel_bytes = 0;
+  char* weights = nullptr;
+  char* panel(int index) const { return weights + index * panel_bytes; }
+};
+
+// What becomes of a product. For swiglu, a panel holds the even outputs in one vector and the odd in the other.
+enum class Epilogue { store, add, swiglu };
+
+struct Matrix {
+  std::vector<Block> blocks;
+  std::vector<Group> groups;
+  std::vector<int> groups_of_tier;
+  Epilogue epilogue;
+};
+
+struct Heads {
+  int size;       // features of a head
+  int queries;    // to a KV head
+  bool gated;
+  bool centred;
+  float epsilon;
+  std::vector<int> of_tier;         // KV heads
+  std::vector<double> frequencies;  // of the rotation, in radians a position
+  int record_size() const { return ((gated ? 2 : 1) * queries + 2) * size; }
+};
+
+struct Attention {
+  const Heads* heads;
+  const float *query_gain, *key_gain;  // null where heads are not normalised
+  Buffer records, attended;
+  char* cache;  // this layer's part of every page
+};
+
+}  // namespace tierserve

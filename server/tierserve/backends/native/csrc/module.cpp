@@ -1,0 +1,111 @@
+// The Python face of Program. _kernels.pyi gives its types.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+
+#include "program.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace tierserve;
+
+namespace {
+
+template <class T, int dimensions = 1>
+using Array = nb::ndarray<const T, nb::ndim<dimensions>, nb::c_contig, nb::device::cpu>;
+using Ints = Array<int32_t>;
+using Weights = Array<float, 2>;
+
+IntSpan span(const Ints& array) { return {array.data(), int(array.size())}; }
+
+std::vector<float> copy(const Array<float>& array) { return {array.data(), array.data() + array.size()}; }
+
+void forward(Program& program, Ints tiers, Ints starts, Ints lengths, Array<int32_t, 3> pages, Ints tokens,
+             Ints output_rows, Ints output_tiers) {
+  if (pages.shape(0) < tiers.size()) throw std::invalid_argument("Bad batch: a run has no pages.");
+  nb::gil_scoped_release released;
+  program.forward({span(tiers), span(starts), span(lengths), span(tokens), span(output_rows), span(output_tiers),
+                   pages.data(), int(pages.shape(1)), int(pages.shape(2))});
+}
+
+void sample(Program& program, Array<float, 2> logits, int ids, Array<float> temperature, Ints top_k, Array<float> top_p,
+            Array<float> min_p, Array<uint64_t> keys, nb::ndarray<int64_t, nb::ndim<1>, nb::c_contig> sampled) {
+  for (size_t size : {temperature.size(), top_k.size(), top_p.size(), min_p.size(), keys.size(), sampled.size()})
+    if (size != logits.shape(0)) throw std::invalid_argument("There must be one draw for each row of logits.");
+  if (ids < 1 || size_t(ids) > logits.shape(1)) throw std::invalid_argument("There are fewer logits than ids.");
+  std::vector<Draw> draws;
+  for (size_t row = 0; row < logits.shape(0); row++)
+    draws.push_back({temperature(row), top_p(row), min_p(row), top_k(row), keys(row)});
+  nb::gil_scoped_release released;
+  program.sample(logits.data(), logits.shape(1), ids, draws, sampled.data());
+}
+
+}  // namespace
+
+NB_MODULE(_kernels, module) {
+  nb::set_leak_warnings(false);  // a server may exit with its back end alive
+  constexpr auto borrowed = nb::rv_policy::reference_internal;
+
+  module.def("instruction_sets", instruction_sets);
+  nb::enum_<DType>(module, "DType")
+      .value("float32", DType::float32)
+      .value("bfloat16", DType::bfloat16)
+      .value("int8", DType::int8);
+  nb::enum_<Epilogue>(module, "Epilogue")
+      .value("store", Epilogue::store)
+      .value("add", Epilogue::add)
+      .value("swiglu", Epilogue::swiglu);
+
+  nb::class_<Buffer>(module, "Buffer");
+  nb::class_<Norm>(module, "Norm");
+  nb::class_<Product>(module, "Product");
+  nb::class_<Span>(module, "Span").def(nb::init<int, int, int>());
+  nb::class_<Block>(module, "Block").def(nb::init<int, int, int, int, int, float>());
+  nb::class_<Limits>(module, "Limits")
+      .def(nb::init<int, int, int, int>(), "vocabulary"_a, "pages"_a, "rows"_a, "outputs"_a);
+  nb::class_<Heads>(module, "Heads")
+      .def(nb::init<int, int, bool, bool, float, std::vector<int>, std::vector<double>>(), "size"_a, "queries"_a,
+           "gated"_a, "centred"_a, "epsilon"_a, "of_tier"_a, "frequencies"_a);
+
+  nb::class_<Program>(module, "Program")
+      .def("__init__",
+           [](Program* self, const std::string& instruction_set, DType dtype, int threads, const Limits& limits,
+              const std::vector<int>& widths, const Heads& heads) {
+             new (self) Program(choose_kernels(instruction_set, dtype), threads, limits, widths, heads);
+           })
+      .def("buffer", &Program::buffer)
+      .def(
+          "norm",
+          [](Program& self, const std::vector<std::vector<Span>>& spans,
+             const std::vector<Array<float>>& gains) -> const Norm& {
+            std::vector<std::vector<float>> copies;
+            for (const Array<float>& gain : gains) copies.push_back(copy(gain));
+            return self.norm(spans, copies);
+          },
+          borrowed)
+      .def("embed", &Program::embed)
+      .def("linear", &Program::linear, "blocks"_a, "epilogue"_a, "norm"_a.none(), "x"_a, "y"_a, borrowed)
+      .def("readout", &Program::readout, borrowed)
+      .def("attend", [](Program& self, Buffer records, Buffer y, Array<float> query_gain,
+                        Array<float> key_gain) { self.attend(records, y, copy(query_gain), copy(key_gain)); })
+      .def("load_embedding",
+           [](Program& self, int first, Weights values) {
+             self.load_embedding(first, values.data(), int(values.shape(0)), int(values.shape(1)));
+           })
+      .def("load_block",
+           [](Program& self, const Product& product, int block, int first, Weights values) {
+             self.load_block(product, block, first, values.data(), int(values.shape(0)), int(values.shape(1)));
+           })
+      .def("forward", forward)
+      .def("sample", sample)
+      .def(
+          "logits",
+          [](Program& self) {
+            const Limits& limits = self.limits();
+            return nb::ndarray<nb::numpy, float>(self.logits(), {size_t(limits.outputs), size_t(limits.vocabulary)});
+          },
+          borrowed);
+}

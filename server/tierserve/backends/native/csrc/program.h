@@ -1,0 +1,70 @@
+// A forward pass, recorded once and replayed for every step.
+#pragma once
+
+#include <deque>
+#include <functional>
+
+#include "arena.h"
+#include "kernels.h"
+#include "pool.h"
+#include "product.h"
+
+namespace tierserve {
+
+class Program {
+ public:
+  // `widths` gives the model width of each tier.
+  Program(const Kernels&, int threads, const Limits&, std::vector<int> widths, Heads);
+
+  // Recording. Operations run in the order in which they were added.
+  Buffer buffer(int width);
+  const Norm& norm(const std::vector<std::vector<Span>>& spans, const std::vector<std::vector<float>>& gains);
+  void embed(Buffer y);
+  Product& linear(std::vector<Block>, Epilogue, const Norm*, Buffer x, Buffer y);
+  Product& readout(std::vector<Block>, const Norm*, Buffer x);
+  // The gains are empty where heads are not normalised.
+  void attend(Buffer records, Buffer y, const std::vector<float>& query_gain, const std::vector<float>& key_gain);
+
+  // Loading: rows [first, first + rows) of a weight, row-major. A block's slices start at whole panels.
+  void load_embedding(int first, const float* values, int rows, int columns);
+  void load_block(const Product&, int block, int first, const float* values, int rows, int columns);
+
+  void forward(const Batch&);
+  void sample(const float* logits, size_t stride, int ids, const std::vector<Draw>&, int64_t* sampled);
+
+  const Limits& limits() const { return limits_; }
+  float* logits() const { return logits_.data; }
+
+ private:
+  Product& add_product(std::vector<Block>, Epilogue, const Norm*, Buffer x, Buffer y, const Staircase&);
+  const float* keep(const std::vector<float>&);
+  char* embedding(int id) const;
+  void reserve_scratch(size_t floats);
+  template <class Body>
+  void for_rows(int rows, const Body&);
+
+  void run_embed(Buffer y);
+  void run_product(const Product&);
+  void run_attention(const Attention&);
+
+  const Kernels kernels_;
+  const Limits limits_;
+  const std::vector<int> widths_;
+  const Heads heads_;
+  Arena arena_;
+  Pool pool_;
+
+  std::vector<std::function<void()>> operations_;
+  std::deque<Norm> norms_;  // a deque never moves what it holds
+  std::deque<Product> products_;
+  char* embedding_;
+
+  std::mutex running_;  // the GIL is released, so two Python threads could call at once
+  Step step_;
+  Buffer logits_;
+  Buffer scratch_{nullptr, 0};  // a row for each thread
+  Operand operand_{nullptr, nullptr, 0};
+  size_t operand_groups_ = 0;
+};
+
+}  // namespace tierserve

@@ -1,0 +1,94 @@
+// The half of Program that runs at start-up.
+#include <algorithm>
+#include <stdexcept>
+
+#include "program.h"
+
+namespace tierserve {
+
+Program::Program(const Kernels& kernels, int threads, const Limits& limits, std::vector<int> widths, Heads heads)
+    : kernels_(kernels), limits_(limits), widths_(std::move(widths)), heads_(std::move(heads)), pool_(threads) {
+  embedding_ = arena_.allocate<char>(size_t(limits.vocabulary) * widths_.back() * kernels.cache_bytes);
+  logits_ = {arena_.allocate<float>(size_t(limits.outputs) * limits.vocabulary), size_t(limits.vocabulary)};
+  step_.rotations = buffer(heads_.size);
+  reserve_scratch(widths_.back());
+}
+
+Buffer Program::buffer(int width) {
+  // An odd number of lines to a row, so that a column does not fall into one set of the cache.
+  constexpr int line = kLineBytes / sizeof(float);
+  const size_t stride = (ceil_div(width, line) | 1) * line;
+  return {arena_.allocate<float>(stride * limits_.rows), stride};
+}
+
+const float* Program::keep(const std::vector<float>& values) {
+  if (values.empty()) return nullptr;
+  float* kept = arena_.allocate<float>(values.size());
+  std::copy(values.begin(), values.end(), kept);
+  return kept;
+}
+
+const Norm& Program::norm(const std::vector<std::vector<Span>>& spans, const std::vector<std::vector<float>>& gains) {
+  Norm& norm = norms_.emplace_back(Norm{spans, {}, heads_.centred, heads_.epsilon});
+  for (const std::vector<float>& gain : gains) norm.gains.push_back(keep(gain));
+  return norm;
+}
+
+void Program::embed(Buffer y) {
+  operations_.push_back([this, y] { run_embed(y); });
+}
+
+Product& Program::linear(std::vector<Block> blocks, Epilogue epilogue, const Norm* norm, Buffer x, Buffer y) {
+  return add_product(std::move(blocks), epilogue, norm, x, y, step_.trunk);
+}
+
+Product& Program::readout(std::vector<Block> blocks, const Norm* norm, Buffer x) {
+  return add_product(std::move(blocks), Epilogue::store, norm, x, logits_, step_.outputs);
+}
+
+Product& Program::add_product(std::vector<Block> blocks, Epilogue epilogue, const Norm* norm, Buffer x, Buffer y,
+                              const Staircase& staircase) {
+  Product* previous = products_.empty() ? nullptr : &products_.back();
+  Product& product =
+      products_.emplace_back(std::move(blocks), epilogue, norm, x, y, &staircase, int(widths_.size()), kernels_);
+  if (previous) previous->next = &product;
+  for (Block& block : product.matrix.blocks) block.weights = arena_.allocate<char>(block.panels * block.panel_bytes);
+  if (product.matrix.groups.size() > operand_groups_) {
+    operand_groups_ = product.matrix.groups.size();
+    const size_t groups = operand_groups_ * std::max(limits_.rows, limits_.outputs);
+    operand_.values = arena_.allocate<char>(groups * kGroupInputs * kernels_.input_bytes);
+    operand_.scales = arena_.allocate<Operand::Scale>(groups);
+  }
+  operations_.push_back([this, &product] { run_product(product); });
+  return product;
+}
+
+void Program::attend(Buffer records, Buffer y, const std::vector<float>& query_gain,
+                     const std::vector<float>& key_gain) {
+  // The pool is laid out by layer. By page, the parts that one layer reads would lie a power of two apart, and
+  // share a few sets of the cache. A tile may read one panel past the values of the last page.
+  const size_t page_bytes = size_t(2) * kPageTokens * heads_.size * kernels_.cache_bytes;
+  char* cache = arena_.allocate<char>(limits_.pages * page_bytes + kernels_.panel_outputs * sizeof(uint32_t));
+  const Attention attention{&heads_, keep(query_gain), keep(key_gain), records, y, cache};
+  operations_.push_back([this, attention] { run_attention(attention); });
+}
+
+void Program::load_embedding(int first, const float* values, int rows, int columns) {
+  if (first < 0 || first + rows > limits_.vocabulary || columns != widths_.back())
+    throw std::invalid_argument("The embedding does not have the shape that the model's spec gives.");
+  pool_.run(rows, [&](Task task) {
+    kernels_.pack_embedding(values + size_t(task.index) * columns, columns, embedding(first + task.index));
+  });
+}
+
+void Program::load_block(const Product& product, int index, int first, const float* values, int rows, int columns) {
+  const Block& block = product.matrix.blocks.at(index);
+  const int unit = kernels_.panel_outputs, left = block.stop - block.start - first;
+  if (first < 0 || first % unit || rows > left || (rows < left && rows % unit) || columns != block.inputs)
+    throw std::invalid_argument("A weight does not have the shape that its block gives.");
+  pool_.run(ceil_div(rows, unit), [&](Task task) {
+    kernels_.pack_panel(product.matrix, block, first / unit + task.index, values + size_t(task.index) * unit * columns);
+  });
+}
+
+}  // namespace tierserve

@@ -1,0 +1,91 @@
+// The half of Program that runs for every step.
+#include <algorithm>
+#include <cmath>
+
+#include "program.h"
+
+namespace tierserve {
+namespace {
+
+// A row is normalised or stored in less time than it takes to hand a task to another thread.
+constexpr int kRowsPerTask = 4;
+
+const char* weights_of(const Patch& patch) { return patch.block->panel(patch.panel); }
+
+}  // namespace
+
+void Program::forward(const Batch& batch) {
+  std::lock_guard lock(running_);
+  step_.lay_out(batch, limits_, heads_, kernels_.tile_rows);
+  reserve_scratch(kernels_.attention_scratch(heads_.size, step_.context));
+  for (Product& product : products_) product.plan();
+  for (const auto& operation : operations_) operation();
+}
+
+void Program::sample(const float* logits, size_t stride, int ids, const std::vector<Draw>& draws, int64_t* sampled) {
+  std::lock_guard lock(running_);
+  reserve_scratch(size_t(3) * round_up(ids, kGroupInputs));
+  pool_.run(int(draws.size()), [&](Task task) {
+    sampled[task.index] = kernels_.sample(logits + task.index * stride, ids, draws[task.index], scratch_.row(task.thread));
+  });
+}
+
+// It grows by doubling, so what the arena is left holding is less than what is in use.
+void Program::reserve_scratch(size_t floats) {
+  if (floats <= scratch_.stride) return;
+  const size_t stride = round_up(int(std::max(floats, 2 * scratch_.stride)), kGroupInputs);
+  scratch_ = {arena_.allocate<float>(stride * pool_.threads()), stride};
+}
+
+char* Program::embedding(int id) const { return embedding_ + size_t(id) * widths_.back() * kernels_.cache_bytes; }
+
+template <class Body>
+void Program::for_rows(int rows, const Body& body) {
+  pool_.run(ceil_div(rows, kRowsPerTask), [&](Task task) {
+    const int first = task.index * kRowsPerTask;
+    for (int row = first; row < std::min(first + kRowsPerTask, rows); row++) body(row, scratch_.row(task.thread));
+  });
+}
+
+// Also works out each row's rotation, which all layers share.
+void Program::run_embed(Buffer y) {
+  for_rows(int(step_.tokens.size()), [&](int row, float*) {
+    const Step::Token& token = step_.tokens[row];
+    kernels_.embed(embedding(token.id), widths_[step_.trunk.rows[row].tier], y.row(row));
+    float* rotation = step_.rotations.row(row);
+    for (int pair = 0, pairs = heads_.size / 2; pair < pairs; pair++) {
+      const double angle = token.position * heads_.frequencies[pair];
+      rotation[pair] = float(std::cos(angle));
+      rotation[pairs + pair] = float(std::sin(angle));
+    }
+  });
+}
+
+void Program::run_product(const Product& product) {
+  const std::vector<Staircase::Row>& rows = product.staircase->rows;
+  const Operand operand{operand_.values, operand_.scales, int(rows.size())};
+  for_rows(operand.rows, [&](int row, float* scratch) {
+    kernels_.stage(product.matrix, product.norm, rows[row].tier, product.x.row(rows[row].source), operand, row, scratch);
+  });
+  pool_.run(product.patches(), [&](Task task) {
+    const Patch patch = product.patch(task.index);
+    Patch upcoming = patch;
+    if (task.upcoming >= 0) {
+      upcoming = product.patch(task.upcoming);
+    } else if (const Product* next = product.next) {
+      const int first = pool_.first_task(next->patches(), task.thread);
+      if (first < next->patches()) upcoming = next->patch(first);
+    }
+    kernels_.multiply(product.matrix, patch, operand, product.y, weights_of(upcoming));
+  });
+}
+
+void Program::run_attention(const Attention& attention) {
+  for_rows(int(step_.tokens.size()), [&](int row, float* scratch) { kernels_.store_kv(attention, step_, row, scratch); });
+  pool_.run(int(step_.queries.size()), [&](Task task) {
+    const Queries& upcoming = step_.queries[task.upcoming < 0 ? task.index : task.upcoming];
+    kernels_.attend(attention, step_, step_.queries[task.index], upcoming, scratch_.row(task.thread));
+  });
+}
+
+}  // namespace tierserve

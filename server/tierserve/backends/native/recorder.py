@@ -1,0 +1,105 @@
+"""Turns the forward pass into a C++ program, packing each weight as it goes by."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from torch import Tensor
+
+from tierserve.backends.base import Setup
+from tierserve.backends.batch import Floats
+from tierserve.backends.native import _kernels as kernels
+from tierserve.model.blocks import Attention, Matrix, Norm, Read
+from tierserve.model.spec import Spec
+
+SLICE_ROWS = 512  # of a weight are held in float32 at a time; it is a whole number of panels
+
+
+@dataclass(frozen=True)
+class Rows:
+    buffer: kernels.Buffer
+    norm: kernels.Norm | None = None  # is yet to be applied, by the product that reads these rows
+
+
+class Recorder:
+    """The `Operations` of forward.py."""
+
+    def __init__(self, spec: Spec, setup: Setup, instruction_set: str) -> None:
+        self._top = spec.tiers[-1]
+        self._head_dim = spec.head_dim
+        limits = kernels.Limits(spec.vocab_size, pages=setup.pages, rows=setup.max_rows, outputs=setup.max_outputs)
+        heads = kernels.Heads(
+            size=spec.head_dim,
+            queries=self._top.heads // self._top.kv_heads,
+            gated=spec.gated_attention,
+            centred=spec.norm == "layer",
+            epsilon=spec.norm_eps,
+            of_tier=[tier.kv_heads for tier in spec.tiers],
+            frequencies=[spec.rope_theta ** (-pair / spec.head_dim) for pair in range(0, spec.head_dim, 2)],
+        )
+        widths = [tier.width for tier in spec.tiers]
+        program = kernels.Program(instruction_set, kernels.DType[setup.dtype], setup.threads, limits, widths, heads)
+        self.program = program
+        # A layer has finished with an operation's result before the next layer makes its own, so they share.
+        self._buffer = cache(lambda operation, width: program.buffer(width))
+
+    def embed(self, table: Read) -> Rows:
+        y = self._buffer("embed", self._top.width)
+        self.program.embed(y)
+        for first, values in _slices(table()):
+            self.program.load_embedding(first, values)
+        return Rows(y)
+
+    def norm(self, x: Rows, norm: Norm) -> Rows:
+        return Rows(x.buffer, self._norm(norm))
+
+    def linear(self, x: Rows, matrix: Matrix) -> Rows:
+        return self._product(x, matrix, kernels.Epilogue.store, self._buffer("linear", matrix.outputs))
+
+    def attend(self, records: Rows, attention: Attention) -> Rows:
+        y = self._buffer("attend", self._top.heads * self._head_dim)
+        gains = [_floats(read()) if read else np.empty(0, np.float32) for read in (attention.q_gain, attention.k_gain)]
+        self.program.attend(records.buffer, y, *gains)
+        return Rows(y)
+
+    def swiglu(self, x: Rows, matrix: Matrix) -> Rows:
+        return self._product(x, matrix, kernels.Epilogue.swiglu, self._buffer("swiglu", matrix.outputs // 2))
+
+    def add_linear(self, residual: Rows, x: Rows, matrix: Matrix) -> Rows:
+        return self._product(x, matrix, kernels.Epilogue.add, residual.buffer)
+
+    def readout(self, x: Rows, norm: Norm, matrix: Matrix) -> Rows:
+        """The logits go to the program's own buffer."""
+        self._load(self.program.readout(_blocks(matrix), self._norm(norm), x.buffer), matrix)
+        return x
+
+    def _norm(self, norm: Norm) -> kernels.Norm:
+        spans = [[kernels.Span(span.stats_start, span.start, span.stop) for span in tier] for tier in norm.spans]
+        return self.program.norm(spans, [_floats(read()) for read in norm.gains])
+
+    def _product(self, x: Rows, matrix: Matrix, epilogue: kernels.Epilogue, y: kernels.Buffer) -> Rows:
+        self._load(self.program.linear(_blocks(matrix), epilogue, x.norm, x.buffer, y), matrix)
+        return Rows(y)
+
+    def _load(self, product: kernels.Product, matrix: Matrix) -> None:
+        # The largest comes first, so that its float32 copy is gone before the rest have taken their memory.
+        for index, block in sorted(enumerate(matrix.blocks), key=lambda entry: -entry[1].inputs):
+            for first, values in _slices(block.read()):
+                self.program.load_block(product, index, first, values)
+
+
+def _blocks(matrix: Matrix) -> list[kernels.Block]:
+    return [
+        kernels.Block(block.tiers.start, block.tiers.stop, block.start, block.stop, block.inputs, block.scale)
+        for block in matrix.blocks
+    ]
+
+
+def _floats(tensor: Tensor) -> Floats:
+    return tensor.detach().float().contiguous().numpy()
+
+
+def _slices(weight: Tensor) -> Iterator[tuple[int, Floats]]:
+    for first in range(0, len(weight), SLICE_ROWS):
+        yield first, _floats(weight[first : first + SLICE_ROWS])
