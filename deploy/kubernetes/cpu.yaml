@@ -108,7 +108,8 @@ spec:
             - --host=0.0.0.0
             - --port=8000
             - --device=cpu
-            - --drain-timeout-s=45
+            - --drain-timeout=45
+            - "--log-format=json"
           env: []
           ports:
             - {name: http, containerPort: 8000}

@@ -113,7 +113,8 @@ spec:
             - --host=0.0.0.0
             - --port=8000
             - --device=cuda
-            - --drain-timeout-s=45
+            - --drain-timeout=45
+            - "--log-format=json"
           env: []
           ports:
             - {name: http, containerPort: 8000}

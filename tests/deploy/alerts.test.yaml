@@ -60,8 +60,8 @@ tests:
       - {series: 'up{job="tierserve",instance="dead"}', values: 1x4 0x20}
       - {series: 'up{job="tierserve",instance="once"}', values: 1x8 0 1x20}
       - {series: 'up{job="other",instance="other"}', values: 0x30}
-      - {series: 'process_start_time_seconds{job="tierserve",instance="once"}', values: 0x8 _ 600x20}
-      - {series: 'process_start_time_seconds{job="tierserve",instance="loop"}', values: 0x2 180x2 360x2 540x20}
+      - {series: 'tierserve_process_start_time_seconds{job="tierserve",instance="once"}', values: 0x8 _ 600x20}
+      - {series: 'tierserve_process_start_time_seconds{job="tierserve",instance="loop"}', values: 0x2 180x2 360x2 540x20}
     alert_rule_test:
       - alertname: TierserveEngineDown
         eval_time: 10m
@@ -74,6 +74,19 @@ tests:
           - exp_labels: {job: tierserve, instance: loop, severity: warning}
             exp_annotations: {summary: loop has restarted 3 times in 30 minutes}
       - {alertname: TierserveAbsent, eval_time: 15m}
+
+  - name: a replica that is slow to load, and one that never does
+    interval: 1m
+    input_series:
+      - {series: 'up{job="tierserve",instance="slow"}', values: 0x8 1x20}
+      - {series: 'up{job="tierserve",instance="never"}', values: 0x30}
+    alert_rule_test:
+      - {alertname: TierserveEngineDown, eval_time: 8m}
+      - alertname: TierserveEngineDown
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {job: tierserve, instance: never, severity: critical}
+            exp_annotations: {summary: never does not answer}
 
   - name: a stuck engine, a busy one and an idle one
     interval: 30s

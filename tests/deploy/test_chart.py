@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from tests.deploy.chart import CHART, DEPLOY, EVERYTHING, ROOT, container, only, pod, render, template
+from tierserve.cli.main import build_parser
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,7 @@ def test_the_image_has_the_version_of_the_package():
 def test_the_drain_fits_the_grace_period(run, delay, timeout):
     deployment = only(render(run, {"drain": {"delaySeconds": delay, "timeoutSeconds": timeout}}), "Deployment")
     assert container(deployment)["lifecycle"]["preStop"]["sleep"]["seconds"] == delay
-    assert f"--drain-timeout-s={timeout}" in container(deployment)["args"]
+    assert f"--drain-timeout={timeout}" in container(deployment)["args"]
     assert pod(deployment)["terminationGracePeriodSeconds"] > delay + timeout
 
 
@@ -49,6 +50,20 @@ def test_gpus_come_with_the_cuda_image(everything, kind, gpus):
     found = container(only(everything, kind))
     assert found["image"].endswith("-cuda")
     assert found["resources"]["limits"]["nvidia.com/gpu"] == gpus
+
+
+def test_the_server_understands_its_arguments(everything):
+    args = build_parser().parse_args(container(only(everything, "Deployment"))["args"])
+    assert (args.model, args.host, args.device, args.drain_timeout) == ("/models/supernet", "0.0.0.0", "cuda", 45)
+    assert (args.max_queue, args.default_tpot_budget_ms, args.served_model_name) == (2_000_000, 12.5, "a: b")
+
+
+def test_the_server_takes_every_flag_that_the_schema_allows():
+    flags = json.loads((CHART / "values.schema.json").read_text())["properties"]["flags"]["properties"]
+    for flag, schema in flags.items():
+        for value in schema.get("enum", [1]):
+            args = build_parser().parse_args(["serve", f"--{flag}={value}"])
+            assert getattr(args, flag.replace("-", "_")) in (value, str(value))
 
 
 def test_keys_come_from_secrets(everything):

@@ -21,7 +21,8 @@ model:
 apiKey: {secret: "", key: api-key}
 
 # Options of `tierserve serve`, such as {dtype: int8, default-tpot-budget-ms: 30, revision: v2}.
-flags: {}
+flags:
+  log-format: json
 env: [] # more environment variables, as in a container's spec
 
 gpu:

@@ -34,14 +34,17 @@ groups:
 
       # A server exits when its engine dies, so a dead engine shows as a dead target, or as restarts.
       - alert: TierserveEngineDown
-        expr: up{job="tierserve"} == 0
+        # A new replica has ten minutes to load.
+        expr: |
+          up{job="tierserve"} == 0
+          and (max_over_time(up{job="tierserve"}[10m]) == 1 or up{job="tierserve"} offset 10m)
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} does not answer"
 
       - alert: TierserveEngineRestarting
-        expr: changes(process_start_time_seconds{job="tierserve"}[30m]) >= 2
+        expr: changes(tierserve_process_start_time_seconds{job="tierserve"}[30m]) >= 2
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has restarted {{ $value }} times in 30 minutes"

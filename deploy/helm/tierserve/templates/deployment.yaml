@@ -56,7 +56,7 @@ spec:
             - --host=0.0.0.0
             - --port=8000
             - --device={{ ternary "cuda" "cpu" .Values.gpu.enabled }}
-            - --drain-timeout-s={{ $drain.timeoutSeconds }}
+            - --drain-timeout={{ $drain.timeoutSeconds }}
             {{- range $flag, $value := .Values.flags }}
             - {{ print "--" $flag "=" (kindIs "string" $value | ternary $value (toJson $value)) | quote }}
             {{- end }}
