@@ -21,20 +21,24 @@ COMMIT = "c0ffee" * 6 + "0123"
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        repo, _, rest = self.path[1:].partition("/resolve/")
-        revision, _, name = rest.partition("/")
-        files = self.server.repos.get(repo)
+        listing = self.path.startswith("/api/models/")
+        owner, name, _, revision, file = [*self.path.removeprefix("/api/models")[1:].split("/"), "", "", ""][:5]
+        files = self.server.repos.get(f"{owner}/{name}")
         if files is None or files == "gated":
             return self.answer(403 if files else 404, {"X-Error-Code": "GatedRepo" if files else "RepoNotFound"})
-        if revision not in ("main", "v1", COMMIT):
+        if files == "down":
+            return self.answer(503, {})
+        if revision not in ("", "main", "v1", COMMIT):
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
-        if name not in files:
-            return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
-        body = files[name]
-        return self.answer(200, {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}, body)
+        if listing:
+            info = {"id": f"{owner}/{name}", "sha": COMMIT, "siblings": [{"rfilename": each} for each in files]}
+            return self.answer(200, {}, json.dumps(info).encode())
+        if self.command == "GET":
+            self.server.sent.append(file)
+        etag = hashlib.sha256(files[file]).hexdigest()
+        return self.answer(200, {"X-Repo-Commit": COMMIT, "ETag": f'"{etag}"'}, files[file])
 
     def do_GET(self):
-        self.server.sent.append(self.path.rpartition("/")[2])
         self.wfile.write(self.do_HEAD())
 
     def answer(self, status, headers, body=b""):
@@ -68,14 +72,22 @@ def files_of(folder):
 
 
 @pytest.mark.parametrize(("case", "config"), [("shell", "model.json"), ("matformer_hub", "config.json")])
-def test_only_what_is_needed_is_downloaded_and_only_once(hub, monkeypatch, case, config):
+def test_only_what_is_needed_is_downloaded_and_only_once(hub, case, config):
     hub.repos["lab/net"] = files_of(GOLDEN / case) | {"pytorch_model.bin": b"pickle", "modeling.py": b"code"}
     model = open_model("lab/net", revision="v1")
     assert (model.name, model.revision, model.spec) == ("lab/net", COMMIT, open_model(str(GOLDEN / case)).spec)
     open_model("lab/net", revision="v1")
     assert sorted(hub.sent) == sorted([config, "model.safetensors", "tokenizer.json"])
+
+
+@pytest.mark.parametrize("revision", [None, "v1", COMMIT])
+def test_a_cached_model_opens_when_the_hub_is_down_or_not_to_be_asked(hub, monkeypatch, revision):
+    hub.repos["lab/net"] = files_of(GOLDEN / "shell")
+    open_model("lab/net", revision=revision)
+    hub.repos["lab/net"] = "down"
+    assert open_model("lab/net", revision=revision).revision == COMMIT
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert open_model("lab/net", revision="v1").revision == COMMIT
+    assert open_model("lab/net", revision=revision).revision == COMMIT
 
 
 def test_shards_are_found_through_their_index(hub):
@@ -96,11 +108,12 @@ def test_another_architecture_is_refused_before_its_weights_are_fetched(hub):
 @pytest.mark.parametrize(
     ("files", "revision", "message"),
     [
-        (None, None, "neither a folder nor a Hugging Face repository"),
+        (None, None, "neither a folder nor a Hugging Face model"),
+        ("down", None, "Cannot download lab/net"),
         ("gated", None, "accept its terms"),
         ({}, "v2", "no revision 'v2'"),
-        ({}, None, "Cannot get config.json or model.json"),
-        ({"model.json": b"{}", "pytorch_model.bin": b"pickle"}, None, "Cannot get model.safetensors"),
+        ({}, None, "no model.json or config.json"),
+        ({"model.json": b"{}", "pytorch_model.bin": b"pickle"}, None, "no model.safetensors"),
     ],
 )
 def test_each_fault_of_the_hub_has_its_own_message(hub, files, revision, message):

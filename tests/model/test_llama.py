@@ -90,7 +90,7 @@ def test_smollm2_has_transformers_log_probabilities():
     try:
         model = open_model(SMOLLM)
     except ModelError as error:
-        if not str(error).startswith(("Cannot get", "Cannot download")):
+        if not str(error).startswith("Cannot download"):
             raise
         pytest.skip(str(error))
     vocabulary = model.vocabulary

@@ -108,7 +108,7 @@ SP_DEFAULTS = {"width_multiplier": 1.0, "ffn_expansion": 1.0, "internal_scaling"
 
 
 def parse_spec(config: Mapping[str, Any]) -> Spec:
-    values = COMMON_DEFAULTS | _checked(config)
+    values: dict[str, Any] = COMMON_DEFAULTS | _checked(config)
     values = TYPE_DEFAULTS[values["type"]] | values
     if values.pop("parameterization", "mu_elastic") == "sp":
         values = SP_DEFAULTS | values

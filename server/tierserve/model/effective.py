@@ -1,5 +1,7 @@
 """The weights that a tier multiplies by, where they are not simply what is stored. Stored tensors are never changed."""
 
+import math
+
 from torch import Tensor
 
 from tierserve.model.layout import matrix_shapes
@@ -15,10 +17,10 @@ def dense_matrix(model: Model, layer: int, name: str, size: int, first_row: int 
 
     def corner(part: str) -> Tensor:
         stored = model.weights[f"blocks.{layer}.{name}.weight_{part}"]
-        return stored.unflatten(0, (stacked, -1))[:, first_row : rows // stacked, :columns]
+        return stored.reshape(stacked, -1, stored.shape[1])[:, first_row : rows // stacked, :columns]
 
     units = spec.iota(size if name == "mlp.w2" else spec.units(size))
-    return (corner("init").float() * units**-0.5).add_(corner("delta"), alpha=1 / units).flatten(0, 1)
+    return (corner("init").float() / math.sqrt(units)).add_(corner("delta"), alpha=1 / units).flatten(0, 1)
 
 
 def readout(model: Model, size: int) -> Tensor:
@@ -29,7 +31,7 @@ def readout(model: Model, size: int) -> Tensor:
     if "readout_delta" not in weights:
         return weights["embed.weight" if spec.tie_embeddings else "readout.weight"][:, :width]
     units = spec.iota(size)
-    init = weights["readout.weight"][:, :width].float() * units**-0.5
+    init = weights["readout.weight"][:, :width].float() / math.sqrt(units)
     return init.add_(weights["readout_delta"][:, :width], alpha=1 / units)
 
 
