@@ -60,11 +60,10 @@ class StandIn:
         token = request.prompt[state.written % len(request.prompt)]
         self.report.tokens.append(Token(request.id, token, state.tier, state.tier < request.max_tier, None))
         state.written += 1
-        if state.written >= request.max_tokens or token in request.stop_ids:
+        stopped = token in request.stop_ids
+        if stopped or state.written >= request.max_tokens:
             del self.running[request.id]
-            self.report.endings.append(
-                Ending(request.id, "stop" if token in request.stop_ids else "length", state.tier)
-            )
+            self.report.endings.append(Ending(request.id, "stop" if stopped else "length", state.tier))
 
     def load(self) -> Load:
         counts = Counter(state.tier for state in self.running.values())

@@ -1,14 +1,15 @@
 """The `tierserve` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
 from tierserve import __version__
-from tierserve.cli import bench, extract, inspect, serve
+from tierserve.cli import bench, extract, generate, inspect, serve
 from tierserve.errors import TierserveError
 
-COMMANDS = {"serve": serve, "inspect": inspect, "extract": extract, "bench": bench}
+COMMANDS = {"serve": serve, "generate": generate, "inspect": inspect, "extract": extract, "bench": bench}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -39,3 +40,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # the output went to a reader such as `head`, which has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -3,13 +3,17 @@
 import argparse
 import math
 import os
+from argparse import ArgumentTypeError
 from collections.abc import Callable
 from typing import Any, get_args, get_type_hints
 
 from tierserve.engine.config import EngineConfig
-from tierserve.engine.launch import Launch
 
 Parse = Callable[[str], Any]
+
+
+def _variable(flag: str) -> str:
+    return "TIERSERVE_" + flag.lstrip("-").replace("-", "_").upper()
 
 
 def setting(
@@ -23,7 +27,7 @@ def setting(
     **options: Any,
 ) -> None:
     """`unset` says in the help what a default of None means. The help never shows the environment's value."""
-    variable = "TIERSERVE_" + flag.lstrip("-").replace("-", "_").upper()
+    variable = _variable(flag)
     given = os.environ.get(variable, "").strip()
     if given.startswith("tcp://"):  # Kubernetes sets TIERSERVE_PORT so, beside a Service called tierserve
         given = ""
@@ -31,9 +35,8 @@ def setting(
     def checked(text: str) -> Any:
         try:
             return parse(text)
-        except ValueError as error:
-            origin = f" (from {variable})" if text is given else ""
-            raise argparse.ArgumentTypeError(f"{error}, not {text!r}{origin}") from None
+        except ArgumentTypeError as error:
+            raise ArgumentTypeError(f"{error} (from {variable})" if text is given else error) from None
 
     about = f"{about} (default: {unset if default is None else default})"
     options.setdefault("metavar", getattr(parse, "metavar", None))
@@ -47,7 +50,7 @@ class OneOf:
 
     def __call__(self, text: str) -> str:
         if text.lower() not in self._choices:
-            raise ValueError(f"expected one of {', '.join(self._choices)}")
+            raise ArgumentTypeError(f"expected one of {', '.join(self._choices)}, not {text!r}")
         return text.lower()
 
 
@@ -63,18 +66,17 @@ class Number:
             value = math.nan
         if not (self._least <= value <= self._most and math.isfinite(value)):
             span = f"from {self._least} to {self._most}" if self._most < math.inf else f"of {self._least} or more"
-            raise ValueError(f"expected a {'whole ' * (self._kind is int)}number {span}")
+            raise ArgumentTypeError(f"expected a {'whole ' * (self._kind is int)}number {span}, not {text!r}")
         return value
 
 
 def switch(parser: argparse._ActionsContainer, flag: str, about: str) -> None:
     """Off unless given. Its variable takes true or false."""
-    variable = "TIERSERVE_" + flag.lstrip("-").replace("-", "_").upper()
-    on = os.environ.get(variable, "").strip().lower() in ("1", "true", "yes", "on")
+    on = os.environ.get(_variable(flag), "").strip().lower() in ("1", "true", "yes", "on")
     parser.add_argument(flag, action="store_true", default=on, help=f"{about} (default: off)")
 
 
-def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+def add_engine_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     about = "a folder, a Hugging Face repository id, or random:PRESET"
     setting(parser, "model", about, unset="the bundled supernet", nargs="?", metavar="MODEL")
 
@@ -85,16 +87,9 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         "device": "where the model runs; auto takes a GPU if there is one",
         "backend": "which kernels run it; auto is native on a CPU and triton on CUDA",
         "dtype": "how the weights are held",
-        "speculate": "let the lowest tier draft tokens; auto does so only while it is faster",
     }.items():
         setting(group, f"--{name}", about, OneOf(*get_args(get_type_hints(EngineConfig)[name])), default="auto")
     setting(group, "--threads", "CPU threads", Number(int, 1, 1024), unset="what the CPU quota allows")
     megabytes = Number(float, 0.001, metavar="MB")
     setting(group, "--kv-cache-mb", "the KV pool", megabytes, unset="sized from the model and the free memory")
-    switch(group, "--no-prefix-cache", "compute every prompt afresh")
-
-
-def launch_from(args: argparse.Namespace, **config: Any) -> Launch:
-    shared = {name: getattr(args, name) for name in ("device", "backend", "dtype", "speculate", "threads")}
-    engine = EngineConfig(**shared, kv_cache_mb=args.kv_cache_mb, prefix_cache=not args.no_prefix_cache, **config)
-    return Launch(args.model, args.revision, args.tokenizer, engine)
+    return group

@@ -11,11 +11,12 @@ import resource
 import socket
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from tierserve.api.limits import MAX_BUDGET_MS
-from tierserve.cli.options import Number, OneOf, add_engine_arguments, launch_from, setting, switch
-from tierserve.engine.config import EngineConfig
+from tierserve.cli.options import Number, OneOf, add_engine_arguments, setting, switch
+from tierserve.engine.config import EngineConfig, Speculate
+from tierserve.engine.launch import Launch
 from tierserve.engine.process import EngineProcess
 from tierserve.engine.worker import Launcher
 from tierserve.errors import TierserveError
@@ -45,7 +46,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     setting(group, "--max-queue", "choices that may wait; more get 429", Number(int, 0), default=EngineConfig.max_queue)
     switch(group, "--no-calibrate", "start without timing steps; the first forecasts are then rough")
 
-    add_engine_arguments(parser)
+    group = add_engine_arguments(parser)
+    about = "let the lowest tier draft tokens; auto does so only while it is faster"
+    setting(group, "--speculate", about, OneOf(*get_args(Speculate)), default="auto")
+    switch(group, "--no-prefix-cache", "compute every prompt afresh")
 
     group = parser.add_argument_group("operation")
     seconds = Number(float, 0, metavar="SECONDS")
@@ -61,8 +65,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = {"max_running": args.max_running, "max_queue": args.max_queue, "calibrate": not args.no_calibrate}
-    serve_engine(args, launch_from(args, **config))
+    config = EngineConfig(
+        device=args.device,
+        backend=args.backend,
+        dtype=args.dtype,
+        threads=args.threads,
+        kv_cache_mb=args.kv_cache_mb,
+        max_running=args.max_running,
+        max_queue=args.max_queue,
+        speculate=args.speculate,
+        prefix_cache=not args.no_prefix_cache,
+        calibrate=not args.no_calibrate,
+    )
+    serve_engine(args, Launch(args.model, args.revision, args.tokenizer, config))
 
 
 def serve_engine(args: argparse.Namespace, launch: Launcher) -> None:
@@ -99,7 +114,7 @@ def serve_engine(args: argparse.Namespace, launch: Launcher) -> None:
 
 def _keys(text: str) -> tuple[str, ...]:
     if not (keys := tuple(key.strip() for key in text.split(",") if key.strip())):
-        raise ValueError("expected a key")
+        raise argparse.ArgumentTypeError("expected a key, but it is empty")
     return keys
 
 

@@ -25,6 +25,7 @@ class Answer:
         self.offsets: list[int] = []
         self.tail = ""
         self.end: EndReason | None = None
+        self.failure = ""  # the engine's words, if it ended in an error
         self.to_first = 0.0  # seconds from arrival
         self.elapsed = 0.0
         self._spellings = spellings
