@@ -6,12 +6,14 @@ import shutil
 import torch
 
 from tests.backends.contract import GOLDEN, build
+from tierserve.backends.native.backend import NativeBackend
 from tierserve.backends.torch_backend import TorchBackend
 from tierserve.model.config import parse_spec
 from tierserve.model.layout import tensor_shapes
 from tierserve.model.model import Model
 from tierserve.model.synthetic import stand_in_vocabulary
 
+BACKENDS = (TorchBackend, NativeBackend)
 IDS = [(7 * position + 3) % 61 for position in range(19)]
 SMALL = {"vocab_size": 64, "seq_len": 64, "n_layers": 2, "base_width": 8, "head_dim": 4, "ffn_hidden": 12}
 SMALL |= {"supported": [2, 3, 5], "residual_scale": 0.05, "proxy_width": 4}
@@ -62,9 +64,9 @@ def noisy_model(config):
     return Model("noisy", spec, weights, stand_in_vocabulary(spec.vocab_size))
 
 
-def served_logits(model, ids=IDS):
+def served_logits(model, ids=IDS, backend=TorchBackend):
     """By tier name, from one step that all the tiers share."""
-    return build(TorchBackend, model).step([(tier.name, tier.index, 0, ids) for tier in model.spec.tiers])
+    return build(backend, model).step([(tier.name, tier.index, 0, ids) for tier in model.spec.tiers])
 
 
 def copy_golden(case, folder):

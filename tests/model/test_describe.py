@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.backends.contract import CASES, GOLDEN
-from tests.model.support import IDS, VARIANTS, noisy_model, served_logits
+from tests.model.support import BACKENDS, IDS, VARIANTS, noisy_model, served_logits
 from tierserve.model.config import parse_spec
 from tierserve.model.describe import describe
 from tierserve.model.layout import tier_parameters
@@ -38,11 +38,11 @@ def test_each_golden_has_the_authors_tiers_and_logits(case):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_option_gives_the_plain_modules_logits(variant):
     model = noisy_model(VARIANTS[variant])
-    served = served_logits(model)
+    served = [served_logits(model, backend=backend) for backend in BACKENDS]
     module = Supernet(model.spec)
     module.load_state_dict(model.weights)  # after serving, so that a weight changed in place would show
-    for tier in model.spec.tiers:
-        torch.testing.assert_close(served[tier.name], module(torch.tensor([IDS]), tier)[0], atol=1e-4, rtol=0)
+    expected = {tier.name: module(torch.tensor([IDS]), tier)[0] for tier in model.spec.tiers}
+    torch.testing.assert_close(served, [expected] * len(BACKENDS), atol=1e-4, rtol=0)
 
 
 def test_a_tiers_blocks_tile_its_outputs_and_hold_only_its_parameters():
@@ -60,7 +60,7 @@ def test_a_tiers_blocks_tile_its_outputs_and_hold_only_its_parameters():
 
 
 @pytest.mark.parametrize(
-    ("preset", "apart"), [("shell-375m-906m", {"readout"}), ("matformer-375m-906m", {"down"})], ids=lambda x: str(x)
+    ("preset", "apart"), [("shell-375m-906m", {"readout"}), ("matformer-375m-906m", {"down"})], ids=str
 )
 def test_tiers_share_all_that_the_maths_allows(preset, apart):
     network = describe(random_model(parse_spec(PRESETS[preset] | {"n_layers": 1, "vocab_size": 64})))

@@ -128,7 +128,7 @@ def test_the_papers_vocabulary_gets_gpt_neox_unless_a_tokenizer_is_given(hub, tm
     (tmp_path / "paper/tokenizer.json").unlink()
     with pytest.raises(ModelError, match="needs GPT-NeoX's or a --tokenizer"):
         open_model(str(tmp_path / "paper"))
-    hub.repos[PAPER_TOKENIZER] = files_of(GOLDEN / "shell")
+    hub.repos[PAPER_TOKENIZER] = files_of(GOLDEN / "matformer_hub")
     assert open_model(str(tmp_path / "paper")).vocabulary.size == 257
     assert open_model(str(tmp_path / "paper"), tokenizer="lab/tokenizer").vocabulary.size == 50432
-    assert set(hub.sent) == {"tokenizer.json"}
+    assert set(hub.sent) == {"config.json", "tokenizer.json"}

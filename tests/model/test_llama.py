@@ -1,8 +1,10 @@
+from itertools import product
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
-from tests.model.support import IDS, edit_json, served_logits
+from tests.model.support import BACKENDS, IDS, edit_json, served_logits
 from tierserve.errors import ModelError
 from tierserve.model.export import write_model
 from tierserve.model.extract import extract
@@ -42,8 +44,8 @@ def test_a_llama_and_its_extract_match_transformers(settings, tmp_path):
     assert tier_parameters(model.spec, tier) == reference.num_parameters()
     write_model(extract(model, tier), tmp_path / "extract")
     expected = {tier.name: reference(torch.tensor([IDS])).logits[0]}
-    for opened in (model, open_model(str(tmp_path / "extract"))):
-        torch.testing.assert_close(served_logits(opened), expected, atol=1e-4, rtol=0)
+    for opened, backend in product((model, open_model(str(tmp_path / "extract"))), BACKENDS):
+        torch.testing.assert_close(served_logits(opened, backend=backend), expected, atol=1e-4, rtol=0)
 
 
 def test_a_stored_head_is_used_even_if_the_configuration_ties_it(tmp_path):
@@ -97,7 +99,8 @@ def test_smollm2_has_transformers_log_probabilities():
     assert (vocabulary.eos_token, vocabulary.eos_ids) == ("<|im_end|>", (2,))
     assert "<|im_start|>assistant" in vocabulary.chat_template
     ids = vocabulary.tokenizer.encode("The tide is caused by the pull of the Moon, and twice a day it " * 3).ids
-    (logits,) = served_logits(model, ids).values()
     reference = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32).requires_grad_(False)
     expected = reference(torch.tensor([ids])).logits[0]
-    torch.testing.assert_close(logits.log_softmax(-1), expected.log_softmax(-1), atol=1e-3, rtol=0)
+    for backend in BACKENDS:
+        (logits,) = served_logits(model, ids, backend).values()
+        torch.testing.assert_close(logits.log_softmax(-1), expected.log_softmax(-1), atol=1e-3, rtol=0)
