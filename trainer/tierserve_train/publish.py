@@ -1,0 +1,91 @@
+"""Writes a model as a folder fit to publish."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from tierserve.model.export import write_model
+from tierserve.model.layout import tier_parameters
+from tierserve.model.model import Model
+from tierserve.model.source import open_model
+from tierserve.model.spec import Family
+from tierserve_train import files
+from tierserve_train.progress import table
+from tierserve_train.runs import checkpoints
+from tierserve_train.runs.checkpoints import Checkpoint
+from tierserve_train.scoring import Scores
+
+FAMILY_NAMES = {
+    Family.SHELL: "ShellElastic",
+    Family.STAIRFORMER: "StairFormer",
+    Family.STANDALONE: "Standalone",
+    Family.MATFORMER: "MatFormer",
+    Family.FULLY_ELASTIC: "fully elastic",
+    Family.LLAMA: "Llama",
+}
+PAPER = (
+    "Jin et al., *ShellElastic: Scalable Elastic Pretraining with Simultaneous Maximal Updates and Hyperparameter "
+    "Transfer*, arXiv:2610.15124"
+)
+
+
+def open_trained(source: str | None, tokenizer: str | None = None) -> tuple[Model, Checkpoint | None]:
+    """`source` is a checkpoint, a run (which stands for its latest checkpoint), or any MODEL that the server takes."""
+    found = []
+    if source:
+        is_checkpoint = (Path(source) / checkpoints.RECORD_FILE).exists()
+        found = [Checkpoint.read(Path(source))] if is_checkpoint else checkpoints.saved(Path(source))
+    return (found[-1].model(), found[-1]) if found else (open_model(source, tokenizer=tokenizer), None)
+
+
+def publish(
+    model: Model,
+    folder: Path,
+    dtype: torch.dtype,
+    checkpoint: Checkpoint | None = None,
+    scores: Scores | None = None,
+    licence: str | None = None,
+) -> None:
+    if scores:
+        losses = {tier.size: scores.tiers[tier.name].loss for tier in model.spec.tiers}
+        model = replace(model, spec=replace(model.spec, tier_losses=losses))
+    names = {tier.size: tier.name for tier in model.spec.tiers}
+    model = replace(model, name=folder.resolve().name, spec=replace(model.spec, tier_names=names))
+    with files.new_folder(folder) as scratch:
+        write_model(model, scratch, dtype)
+        files.write_text(scratch / "README.md", model_card(model, checkpoint, scores, licence))
+
+
+def model_card(model: Model, checkpoint: Checkpoint | None, scores: Scores | None, licence: str | None) -> str:
+    spec = model.spec
+    header = ["Tier", "Width", "FFN width", "Parameters", "Validation loss"]
+    rows: list[list[object]] = [
+        [tier.name, tier.width, tier.ffn_width, f"{tier_parameters(spec, tier):,}", tier.loss or "not measured"]
+        for tier in spec.tiers
+    ]
+    if scores:
+        header.append("Bits per byte")
+        rows = [[*row, score.bits_per_byte] for row, score in zip(rows, scores.tiers.values(), strict=True)]
+    metadata = [f"license: {licence}"] * bool(licence) + ["library_name: tierserve", "pipeline_tag: text-generation"]
+    sections = [
+        "\n".join(["---", *metadata, "---"]),
+        f"# {model.name}",
+        f"A {FAMILY_NAMES[spec.family]} language model with {spec.n_layers} layers, a context of {spec.seq_len:,} "
+        f"tokens and a vocabulary of {spec.vocab_size:,}.",
+        table(header, rows),
+        f"## Use\n\n```sh\ntierserve serve {model.name}\n```",
+        *([f"## Training\n\n{_training(checkpoint)}"] if checkpoint else []),
+        f"## Credit\n\nThe method is from {PAPER}.",
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _training(checkpoint: Checkpoint) -> str:
+    config = checkpoint.config
+    seq_len = config.data.seq_len or checkpoint.spec.seq_len
+    return (
+        f"Trained with `tierserve-train` for {checkpoint.step:,} of {config.schedule.steps:,} steps, each of "
+        f"{config.data.batch_size} sequences of {seq_len:,} tokens, with seed {config.seed}. AdamW had a base learning "
+        f"rate of {config.optim.lr:g} and a weight decay of {config.optim.weight_decay:g}."
+    )
