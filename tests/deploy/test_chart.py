@@ -4,9 +4,11 @@ import json
 
 import pytest
 import yaml
+from torch.distributed.run import get_args_parser as torchrun_parser
 
 from tests.deploy.chart import CHART, DEPLOY, EVERYTHING, ROOT, container, only, pod, render, template
 from tierserve.cli.main import build_parser
+from tierserve_train.cli import parser as trainer_parser
 
 
 @pytest.fixture(scope="module")
@@ -117,8 +119,11 @@ def test_the_dashboard_arrives_whole(everything):
 
 def test_trainers_meet_at_the_first_pod(everything):
     job = only(everything, "Job")
-    assert f"--master-addr={job['metadata']['name']}-0.{pod(job)['subdomain']}" in container(job)["command"]
-    assert container(job)["args"][-1] == "1000000"
+    _, *words = container(job)["command"] + container(job)["args"]
+    launch = torchrun_parser().parse_args([word.replace("$(JOB_COMPLETION_INDEX)", "1") for word in words])
+    assert launch.master_addr == f"{job['metadata']['name']}-0.{pod(job)['subdomain']}"
+    assert (launch.nnodes, launch.nproc_per_node, launch.node_rank) == ("2", "8", 1)
+    assert trainer_parser().parse_args(launch.training_script_args).steps == 1_000_000
 
 
 def test_long_release_names_stay_short_and_apart(run):

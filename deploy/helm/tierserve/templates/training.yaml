@@ -32,6 +32,7 @@ template:
           - --node-rank=$(JOB_COMPLETION_INDEX)
           - --master-addr=JOB_NAME-0.{{ $service }}
           - --master-port=29500
+          - --shutdown-timeout={{ $training.checkpointSeconds }}
           - --no-python
           - tierserve-train
           - run

@@ -1,0 +1,1 @@
+"""Trials of what an operator relies on, each against servers of its own on loopback."""
