@@ -1,22 +1,23 @@
 """Turns `auto` into a device, a dtype, a KV pool and a back end."""
 
 import logging
+from importlib.util import find_spec
 
 import torch
 
-from tierserve.backends.base import Backend, DType, Setup, page_bytes
-from tierserve.backends.batch import PAGE_TOKENS
+from tierserve.backends import fit
+from tierserve.backends.base import Backend, DType, Setup
 from tierserve.backends.threads import available_threads
 from tierserve.backends.torch_backend import TorchBackend
+from tierserve.backends.triton.startup import start_checked
 from tierserve.errors import TierserveError
 from tierserve.model.blocks import Network
-from tierserve.model.spec import Spec
 
 log = logging.getLogger(__name__)
 
 MAX_OUTPUTS = 256
-CPU_POOL_MB = 2048
-CPU_POOL_CONTEXTS = 256
+GPU_ROWS = 8192
+CPU_ROWS = 512
 
 
 def choose_setup(
@@ -27,28 +28,23 @@ def choose_setup(
     if not getattr(torch, device).is_available():
         raise TierserveError(f"PyTorch finds no {device} device here: use --device cpu.")
     dtype = dtype or "bfloat16"
-    pages = _pages(network.spec, dtype, kv_cache_mb)
-    max_rows = 8192 if device == "cuda" else 512
-    return Setup(torch.device(device), dtype, threads or available_threads(), pages, max_rows, MAX_OUTPUTS, sampled_ids)
-
-
-def _pages(spec: Spec, dtype: DType, kv_cache_mb: float | None) -> int:
-    size, heads = page_bytes(spec, dtype), spec.tiers[-1].kv_heads
-    if kv_cache_mb is None:
-        return min(CPU_POOL_MB * 2**20 // size, CPU_POOL_CONTEXTS * heads * -(-spec.seq_len // PAGE_TOKENS))
-    if kv_cache_mb * 2**20 < heads * size:
-        raise TierserveError(f"--kv-cache-mb {kv_cache_mb:g} holds no token: give {heads * size / 2**20:.2f} or more.")
-    return int(kv_cache_mb * 2**20 // size)
+    if dtype == "int8" and device != "cpu":
+        raise TierserveError(f"int8 runs on a CPU only: on {device} use --dtype bfloat16, or add --device cpu.")
+    given = None if kv_cache_mb is None else fit.given_pages(network.spec, dtype, kv_cache_mb)
+    if device == "cuda":
+        rows, (free, _) = GPU_ROWS, torch.cuda.mem_get_info()
+        pages = fit.gpu_pages(network, dtype, fit.activation_bytes(network, dtype, rows, MAX_OUTPUTS), free, given)
+    else:
+        rows, pages = CPU_ROWS, given or fit.cpu_pages(network, dtype, fit.memory_limit())
+    return Setup(torch.device(device), dtype, threads or available_threads(), pages, rows, MAX_OUTPUTS, sampled_ids)
 
 
 def build_backend(network: Network, setup: Setup, name: str) -> Backend:
     if name == "native" and setup.device.type != "cpu":
         raise TierserveError("The native back end runs on a CPU: add --device cpu.")
-    if name == "triton" or (name == "auto" and setup.device.type == "cuda"):
-        from tierserve.backends.triton.backend import TritonBackend
-
-        return TritonBackend(network, setup)
-    if name != "torch" and setup.device.type == "cpu":
+    if name == "triton" and find_spec("triton") is None:
+        raise TierserveError("Triton is not installed: run pip install triton, or leave out --backend triton.")
+    if name in ("auto", "native") and setup.device.type == "cpu":
         try:
             from tierserve.backends.native.backend import NativeBackend
         except ImportError as error:
@@ -62,4 +58,6 @@ def build_backend(network: Network, setup: Setup, name: str) -> Backend:
     if setup.dtype == "int8":
         raise TierserveError("int8 needs the native back end on a CPU: use --dtype bfloat16.")
     torch.set_num_threads(setup.threads)
+    if name == "triton" or (name == "auto" and setup.device.type == "cuda"):
+        return start_checked(network, setup)
     return TorchBackend(network, setup)

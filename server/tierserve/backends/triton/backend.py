@@ -16,7 +16,7 @@ from tierserve.backends.triton.kernels.sample import sample_rows
 from tierserve.backends.triton.launch import Launch, compile_ahead
 from tierserve.backends.triton.memory import Memory
 from tierserve.backends.triton.recorder import Recorder
-from tierserve.backends.triton.tiles import Target, padded_counts, power_of_two
+from tierserve.backends.triton.tiles import INTERPRETER, Target, padded_counts, power_of_two
 from tierserve.errors import TierserveError
 from tierserve.model.blocks import Network
 
@@ -25,13 +25,10 @@ class TritonBackend:
     name = "triton"
 
     def __init__(self, network: Network, setup: Setup) -> None:
-        if setup.dtype == "int8":
-            raise TierserveError("int8 needs the native back end on a CPU: use --dtype bfloat16.")
-        if setup.device.type != "cuda" and not INTERPRETED:
-            raise TierserveError("The Triton back end needs --device cuda, or TRITON_INTERPRET=1 to run it slowly.")
+        check_setup(setup)
         self.setup, self.vocab_size = setup, network.spec.vocab_size
         self.memory = Memory(network.spec, setup)
-        self.recordings = record(network, setup, self.memory, Target.of(setup.device))
+        self.recordings = record(network, setup, self.memory, INTERPRETER if INTERPRETED else Target.of(setup.device))
         self.replays: dict[int, Callable[[], None]] = {
             rows: partial(_run, recording.trunk) for rows, recording in self.recordings.items()
         }
@@ -75,6 +72,13 @@ class TritonBackend:
         torch.cuda.synchronize()
 
 
+def check_setup(setup: Setup) -> None:
+    if setup.dtype == "int8":
+        raise TierserveError("int8 needs the native back end on a CPU: use --dtype bfloat16.")
+    if setup.device.type != "cuda" and not INTERPRETED:
+        raise TierserveError("The Triton back end needs --device cuda, or TRITON_INTERPRET=1 to run it slowly.")
+
+
 def record(network: Network, setup: Setup, memory: Memory, target: Target) -> dict[int, Recorder]:
     recordings = {}
     for rows in reversed(padded_counts(setup.max_rows)):
@@ -93,7 +97,14 @@ def every_launch(recordings: dict[int, Recorder], memory: Memory) -> list[Launch
 
 def _sampler(logits: Tensor, settings: Tensor, chosen: Tensor, ids: int) -> Launch:
     count = min(ids, logits.shape[1])
-    arguments = dict(logits=logits, settings=settings, chosen=chosen, pitch=logits.stride(0), count=count, IDS=4096)
+    arguments = {
+        "logits": logits,
+        "settings": settings,
+        "chosen": chosen,
+        "pitch": logits.stride(0),
+        "count": count,
+        "IDS": 4096,
+    }
     return Launch(sample_rows, (len(logits),), arguments, warps=16)
 
 

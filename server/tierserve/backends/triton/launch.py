@@ -18,14 +18,21 @@ class Launch:
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"num_warps": self.warps, "num_stages": self.stages, "launch_pdl": self.arguments.get("DEPENDENT", False)}
+        return {
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            "launch_pdl": self.arguments.get("DEPENDENT", False),
+        }
 
     def __call__(self) -> None:
         self.kernel[self.grid](**self.arguments, **self.options)
 
 
 def compile_ahead(launches: Iterable[Launch], threads: int) -> None:
-    """Compiles each variant once, in parallel. Triton keeps them on disk, so the next start is quick."""
-    with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool):
+    """Compiles each variant once, in parallel. Triton keeps them on disk, so the next start is quick.
+
+    A variant that fails to compile raises when it is launched.
+    """
+    with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
         for launch in launches:
             launch.kernel.warmup(grid=launch.grid, **launch.arguments, **launch.options)

@@ -96,23 +96,25 @@ class Recorder:
         splits = tiles.context_splits(self.rows, kv_heads, self.target)
         entries = tiles.SHORT_RUN * heads * splits
         record = (self.group * (1 + spec.gated_attention) + 2) * spec.head_dim
-        layout = dict(
-            record_pitch=records.values.stride(0),
-            GROUP=self.group,
-            RECORD=record,
-            HEAD=spec.head_dim,
-            FEATURES=self.short.depth,
-            DEPENDENT=self.target.overlaps_kernels,
+        layout = {
+            "record_pitch": records.values.stride(0),
+            "GROUP": self.group,
+            "RECORD": record,
+            "HEAD": spec.head_dim,
+            "FEATURES": self.short.depth,
+            "DEPENDENT": self.target.overlaps_kernels,
+        }
+        paging = dict(
+            queries=queries, cache=self.memory.cache[attention.layer], **self._sections("pages", "block_count")
         )
-        paging = dict(queries=queries, cache=self.memory.cache[attention.layer], **self._sections("pages", "block_count"))
-        result = dict(
-            partials=self.memory.activation("partials", (entries * spec.head_dim,), torch.float32),
-            statistics=self.memory.activation("statistics", (entries * 2,), torch.float32),
-            gates=records.values[:, (self.group + 2) * spec.head_dim :] if spec.gated_attention else records.values,
-            y=y,
-            pitch=y.stride(0),
-            GATED=spec.gated_attention,
-        )
+        result = {
+            "partials": self.memory.activation("partials", (entries * spec.head_dim,), torch.float32),
+            "statistics": self.memory.activation("statistics", (entries * 2,), torch.float32),
+            "gates": records.values[:, (self.group + 2) * spec.head_dim :] if spec.gated_attention else records.values,
+            "y": y,
+            "pitch": y.stride(0),
+            "GATED": spec.gated_attention,
+        }
         self._rotate(records, attention, layout | paging | {"query_pitch": queries.stride(0)})
         shared = layout | paging | result
         if self.rows > tiles.SHORT_RUN:
@@ -185,25 +187,25 @@ class Recorder:
     def _matmul(self, role: Role, rows: int, x: Rows, matrix: Matrix, y: Tensor) -> Launch:
         tile, packed = tiles.matmul_tile(role, rows, self.memory.dtype, self.target), self.weights.matrix(matrix)
         panels = self.weights.panels(packed.shape, tile.columns)
-        arguments = dict(
-            x=x.values,
-            weights=packed.values,
-            y=y,
-            panels=panels,
-            stairs=self.step["output_stairs" if role == "readout" else "row_stairs"],
-            x_pitch=x.values.stride(0),
-            y_pitch=y.stride(1),
-            split_pitch=y[0].numel(),
-            ROWS=tile.rows,
-            COLUMNS=tile.columns,
-            DEPTH=tile.depth,
-            SPLITS=tile.splits,
-            INPUT_ALIGN=packed.input_align,
-            OUTPUT_ALIGN=packed.output_align,
-            SWIGLU=role == "swiglu",
-            PREFETCH=tile.prefetch,
-            DEPENDENT=self.target.overlaps_kernels,
-        )
+        arguments = {
+            "x": x.values,
+            "weights": packed.values,
+            "y": y,
+            "panels": panels,
+            "stairs": self.step["output_stairs" if role == "readout" else "row_stairs"],
+            "x_pitch": x.values.stride(0),
+            "y_pitch": y.stride(1),
+            "split_pitch": y[0].numel(),
+            "ROWS": tile.rows,
+            "COLUMNS": tile.columns,
+            "DEPTH": tile.depth,
+            "SPLITS": tile.splits,
+            "INPUT_ALIGN": packed.input_align,
+            "OUTPUT_ALIGN": packed.output_align,
+            "SWIGLU": role == "swiglu",
+            "PREFETCH": tile.prefetch,
+            "DEPENDENT": self.target.overlaps_kernels,
+        }
         grid = (math.ceil(rows / tile.rows), len(panels), tile.splits)
         return Launch(staircase_matmul, grid, arguments, tile.warps, tile.stages)
 

@@ -18,8 +18,6 @@ class Target:
 
     @classmethod
     def of(cls, device: torch.device) -> "Target":
-        if device.type != "cuda":
-            return INTERPRETER
         card = torch.cuda.get_device_properties(device)
         return cls(card.major * 10 + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
 

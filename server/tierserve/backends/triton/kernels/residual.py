@@ -58,18 +58,18 @@ def add_and_norm(
     """
     if DEPENDENT:
         gdc_launch_dependents()
-    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live = rows < tl.load(row_count)
     tier = tl.load(tiers + rows, live, other=0)
     span = spans + (tier * tl.num_programs(1) + tl.program_id(1)) * 3  # empty where the tier has fewer
-    stats_start = tl.load(span) // ALIGN * ALIGN
-    start = tl.load(span + 1) // ALIGN * ALIGN
-    stop = tl.load(span + 2) // ALIGN * ALIGN
+    stats_start = tl.load(span)[:, None] // ALIGN * ALIGN
+    start = tl.load(span + 1)[:, None] // ALIGN * ALIGN
+    stop = tl.load(span + 2)[:, None] // ALIGN * ALIGN
     features = stats_start + tl.arange(0, FEATURES)[None, :]
-    counted = live & (features < stop)
+    counted = live[:, None] & (features < stop)
     written = counted & (features >= start)
-    gain = tl.load(gains + tier * pitch + features, written)
-    source = (tl.load(sources + rows, live, other=0) if GATHER else rows) * pitch + features
+    gain = tl.load(gains + tier[:, None] * pitch + features, written)
+    source = (tl.load(sources + rows, live, other=0) if GATHER else rows)[:, None] * pitch + features
     if DEPENDENT:
         gdc_wait()
 
@@ -82,4 +82,4 @@ def add_and_norm(
     if CENTRE:
         values = tl.where(counted, values - tl.sum(values, 1, keep_dims=True) / count, 0.0)
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / count + eps) * gain
-    tl.store(y + rows * pitch + features, values.to(y.dtype.element_ty), written)
+    tl.store(y + rows[:, None] * pitch + features, values.to(y.dtype.element_ty), written)

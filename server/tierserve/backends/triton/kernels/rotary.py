@@ -67,14 +67,15 @@ def rotate_and_store(
     if DEPENDENT:
         gdc_launch_dependents()
     HALF: tl.constexpr = HEAD // 2
-    indices = (tl.program_id(0) * RECORDS + tl.arange(0, RECORDS))[:, None]
+    indices = tl.program_id(0) * RECORDS + tl.arange(0, RECORDS)
     rows, heads, part = indices // KV_HEADS, indices % KV_HEADS, tl.program_id(1)
     live = heads < tl.load(row_heads + rows, rows < tl.load(row_count), other=0)
     position = tl.load(positions + rows, live, other=0)
     table = pages + (tl.load(row_runs + rows, live, other=0) * KV_HEADS + heads) * tl.load(block_count)
     page = tl.load(table + position // PAGE, live, other=0).to(tl.int64)
+    rows, heads, position, page = rows[:, None], heads[:, None], position[:, None], page[:, None]
     features = tl.arange(0, FEATURES // 2)[None, :]
-    mask = live & (features < HALF)
+    mask = live[:, None] & (features < HALF)
     cos = tl.load(angles + position * HEAD + features, mask, other=0.0)
     sin = tl.load(angles + position * HEAD + HALF + features, mask, other=0.0)
     source = records + rows * record_pitch + heads * RECORD + part * HEAD + features

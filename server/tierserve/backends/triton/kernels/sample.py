@@ -97,7 +97,9 @@ def sample_rows(
         kth = tl.full((), float("-inf"), tl.float32)
         if (top_k > 0) & (top_k < count):
             kth = _kth_score(logits, count, peak, coldness, top_k, IDS)
-        floor = tl.maximum(kth, tl.log(tl.load(settings + 3).to(tl.float32, bitcast=True)))
+        floor, min_p = kth, tl.load(settings + 3).to(tl.float32, bitcast=True)
+        if min_p > 0:
+            floor = tl.maximum(kth, tl.log(min_p))
         rejected = tl.full((), float("-inf"), tl.float32)
         searching = temperature > 0
         while searching:
