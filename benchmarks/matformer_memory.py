@@ -75,9 +75,9 @@ def main() -> None:
         with serve(scratch, "--device", "cpu", "--dtype", "bfloat16", "--kv-cache-mb", KV_CACHE_MB, timeout=900) as s:
             loaded = s.peak_memory()
             results = asyncio.run(replay(Target(s.url, stream=False), workload(model)))
+            if errors := [result.error for result in results if result.status != "ok"]:
+                sys.exit(f"A request failed: {errors[0]}\n{s.log.read_text()[-4000:]}")
             peak, info = s.peak_memory(), next(name for name in s.metrics() if name.startswith("tierserve_info"))
-    if errors := [result.error for result in results if result.status != "ok"]:
-        sys.exit(f"A request failed: {errors[0]}")
     served = served_bytes(model)
     sizes = {"file": file_bytes, "served": served, "peak_at_ready": loaded, "peak": peak, "limit": served + ALLOWANCE}
     gigabytes = {f"{name}_gb": round(size / 1e9, 2) for name, size in sizes.items()}
