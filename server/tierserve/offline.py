@@ -100,12 +100,14 @@ class LLM:
         fields = {**options, "tier": tier}
         if isinstance(bias := options.get("logit_bias"), Mapping):  # JSON's keys are strings; Python's need not be
             fields["logit_bias"] = {str(id): value for id, value in bias.items()}
-        given = list(prompt) if isinstance(prompt, tuple) else prompt
+        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
+            raise InvalidRequest("Give a list of prompts, each of them text, a list of ids or messages.", "prompt")
+        given = prompt if isinstance(prompt, str) else list(prompt)
         body: ChatRequest | CompletionRequest
         if isinstance(given, list) and given and isinstance(given[0], Mapping):
             body = ChatRequest.read(fields | {"messages": given})
         else:
-            body = CompletionRequest.read(fields | {"prompt": [given if isinstance(given, str | list) else [given]]})
+            body = CompletionRequest.read(fields | {"prompt": [given]})
         return self._planner.plan(body, {}, time.monotonic()).answers[0]
 
     def _run(self, answers: list[Answer]) -> Generator[None, None, None]:

@@ -40,7 +40,7 @@ def parse_json(body: bytes) -> Any:
         data = orjson.loads(body.removeprefix(BOM_UTF8))
     except orjson.JSONDecodeError as error:
         raise InvalidRequest(f"The body is not valid JSON: {error}.") from None
-    level = [[data]]
+    level: list[list[Any] | dict[str, Any]] = [[data]]
     for _ in range(MAX_NESTING + 1):
         level = [
             item

@@ -137,8 +137,9 @@ def _listen(host: str, port: int) -> socket.socket:
 
 def _announce(args: argparse.Namespace, url: str, loaded: Loaded) -> None:
     model, name = loaded.model, loaded.planner.offer.name
-    threads = f", {model.threads} thread{'s' * (model.threads > 1)}" * (model.device == "cpu")
-    summary = f"Serving {name} on {model.device} ({model.backend} back end, {model.dtype}{threads}) at {url}"
+    threads = f"{model.threads} thread{'s' * (model.threads > 1)}" if model.device == "cpu" else None
+    how = ", ".join(filter(None, [f"{model.backend} back end", model.instruction_set, model.dtype, threads]))
+    summary = f"Serving {name} on {model.device} ({how}) at {url}"
     if args.log_format == "json":
         log.info(summary, extra={"fields": {"tiers": [tier.name for tier in model.spec.tiers]}})
         return

@@ -53,6 +53,7 @@ class Launch:
             backend=engine.backend.name,
             dtype=setup.dtype,
             device=str(setup.device),
+            instruction_set=getattr(engine.backend, "instruction_set", None),
             threads=setup.threads,
         )
 

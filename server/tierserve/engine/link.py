@@ -28,6 +28,7 @@ class Description:
     dtype: str
     device: str
     threads: int
+    instruction_set: str | None = None  # of the native kernels
 
 
 class Submit(NamedTuple):

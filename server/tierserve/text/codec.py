@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from tierserve.errors import InvalidRequest
 from tierserve.model.model import Vocabulary
 
 # Byte-level BPE spells a printable byte as itself, and the others, in order, from U+0100 up.
@@ -31,8 +32,10 @@ class Codec:
 
     def encode(self, text: str, *, special: bool) -> list[int]:
         """`special` adds the tokens that the tokenizer puts around a text, such as a start token."""
-        # Only the batch calls release the GIL.
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids
+        try:  # only the batch calls release the GIL
+            ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids
+        except TypeError as error:
+            raise InvalidRequest("The prompt has a lone surrogate, which is not valid Unicode.", "prompt") from error
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -46,7 +49,7 @@ class Codec:
         """The decoder hides a part of a character behind U+FFFD; the vocabulary's own entry has the bytes."""
         if "\ufffd" not in text:
             return text.encode()
-        entry = self._tokenizer.id_to_token(id)
+        entry = self._tokenizer.id_to_token(id) or ""
         if re.fullmatch("<0x[0-9A-F]{2}>", entry):
             return bytes.fromhex(entry[3:5])
         return text.encode() if "\ufffd" in entry else bytes(_BYTE_OF[letter] for letter in entry)

@@ -1,0 +1,65 @@
+import json
+
+import pytest
+
+from tests.api.calls import CHAT, COMPLETIONS, HELLO, TIERS, choice, complete, error
+from tests.serving import SHELL
+from tierserve.engine.grammar import GrammarError, Grammars
+from tierserve.model.vocabulary import read_vocabulary
+
+PET = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "pattern": "^[a-z]{2,6}$"}, "legs": {"enum": [2, 4]}},
+    "required": ["name", "legs"],
+    "additionalProperties": False,
+}
+
+
+def of_schema(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "strict": True, "schema": schema}}
+
+
+@pytest.mark.parametrize("tier", TIERS)
+def test_random_weights_write_what_the_schema_says(server, tier):
+    response = complete(server, CHAT, messages=HELLO, tier=tier, n=3, temperature=2, response_format=of_schema(PET))
+    for answer in response["choices"]:
+        pet = json.loads(answer["message"]["content"])
+        assert list(pet) == ["name", "legs"] and pet["name"].islower() and pet["legs"] in (2, 4)
+        assert answer["finish_reason"] == "stop"
+
+
+def test_json_object(server):
+    eager_to_close = {str(ord("}")): 100}
+    assert choice(server, response_format={"type": "json_object"}, logit_bias=eager_to_close)["text"] == "{}"
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"type": "yaml"},
+        {"type": "json_schema"},
+        of_schema({"type": "wombat"}),
+        of_schema({"$ref": "#/nowhere"}),
+        of_schema({"type": "string", "pattern": "("}),
+        of_schema({"type": "integer", "minimum": 2, "maximum": 1}),
+        of_schema({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}),
+        of_schema({"enum": [f"{number:>99}" for number in range(2000)]}),
+        of_schema({"$defs": {"a": {"$ref": "#/$defs/a"}}, "$ref": "#/$defs/a"}),
+    ],
+    ids=lambda form: str(form)[-60:],
+)
+def test_a_bad_schema_is_a_400_before_any_event(server, form):
+    response = server.http.post(COMPLETIONS, json={"response_format": form, "stream": True})
+    assert error(response, 400)["param"] == "response_format"
+    assert complete(server, max_tokens=1)["usage"]["completion_tokens"] == 1
+
+
+def test_a_constraint_refuses_a_token_that_it_did_not_allow_and_harms_no_other():
+    grammars = Grammars(read_vocabulary(SHELL), 272)
+    broken, sound = (grammars.start('start: "ab"') for _ in range(2))
+    with pytest.raises(GrammarError):
+        broken.accept(ord("b"))
+    for token in [*b"ab", 256]:
+        allowed = sound.allowed()
+        assert (len(allowed), allowed.nonzero()[0].tolist()) == (272, [token])
+        sound.accept(token)
