@@ -50,8 +50,7 @@ class Engine:
         return self.scheduler.submit(requests, time.monotonic()) if requests else []
 
     def abort(self, request_id: int) -> None:
-        if sequence := self.scheduler.sequences.get(request_id):
-            self.scheduler.end(sequence, "aborted")
+        self.scheduler.abort(request_id)
 
     def step(self) -> Report:
         now, previous = time.monotonic(), self._flight

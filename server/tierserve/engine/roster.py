@@ -42,19 +42,18 @@ class Roster:
         if not self.waiting:
             return
         reading = [s for s in self.running if s.computed < s.prompt_length]
+        readers = {s.prefix.digests[-1]: s for s in reading}
         for sequence in self.waiting[:]:
-            if sequence.awaited >= 0:
-                continue  # preempted with a token in flight, which its digests need
+            if sequence.awaited >= 0 or self._about_to_cache(readers.get(sequence.prefix.digests[-1]), sequence):
+                continue  # the first was preempted with a token in flight, which its digests need
             if not sequence.guarded:
                 backlog = sum(s.prompt_length - s.computed for s in reading if s.priority <= sequence.priority)
                 if backlog >= self._prompt_backlog:
                     return
-            reused = self.cached_tokens(sequence, sequence.tier)
-            if any(self._about_to_cache(other, sequence, reused) for other in reading):
-                continue
-            if not self._start(sequence, reused, now):
+            if not self._start(sequence, self.cached_tokens(sequence, sequence.tier), now):
                 return
             reading.append(sequence)
+            readers.setdefault(sequence.prefix.digests[-1], sequence)
 
     def make_room(self, sequence: Sequence, tokens: int) -> None:
         """Grows a running sequence's lease. If it ranks last itself, it is the one preempted."""
@@ -72,18 +71,12 @@ class Roster:
             sequence.prefix.extend(sequence.tokens, blocks)
             self.cache.publish(sequence.lease, sequence.prefix, blocks)
 
-    def _about_to_cache(self, other: Sequence, sequence: Sequence, reused: int) -> bool:
-        """Whether to wait for a prompt's next block, as the n answers to one prompt should."""
-        block = reused // PAGE_TOKENS + 1
-        mine, theirs = sequence.prefix.digests, other.prefix.digests
-        if (
-            block >= min(len(mine), len(theirs))
-            or mine[block] != theirs[block]
-            or reused + PAGE_TOKENS > sequence.reusable
-        ):
+    def _about_to_cache(self, reader: Sequence | None, sequence: Sequence) -> bool:
+        """Whether to wait for another sequence to read the same prompt, as all but the first of n answers should."""
+        if reader is None or not reader.running or reader.rank > sequence.rank:
             return False
-        serves = other.tier == sequence.tier or (self._nested and other.tier > sequence.tier)
-        return serves and other.running and other.rank < sequence.rank and other.computed < block * PAGE_TOKENS
+        serves = reader.tier == sequence.tier or (self._nested and reader.tier > sequence.tier)
+        return serves and reader.computed < (len(sequence.prefix.digests) - 1) * PAGE_TOKENS
 
     def _start(self, sequence: Sequence, reused: int, now: float) -> bool:
         while not (lease := self.cache.acquire(sequence.prefix, sequence.tier, reused, len(sequence.tokens))):

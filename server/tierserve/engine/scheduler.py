@@ -5,13 +5,14 @@ from math import inf
 from operator import attrgetter
 
 from tierserve.backends.batch import PAGE_TOKENS
-from tierserve.engine.compose import Composer, StepBuilder
+from tierserve.engine.compose import Composer
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.kv_cache import KVCache, Prefix, blocks_for
 from tierserve.engine.messages import Admission, Ending, EndReason, Load, Prefill, Refusal, Report, Request, Token
 from tierserve.engine.roster import Roster
 from tierserve.engine.sequence import Plan, Results, Run, Sequence
 from tierserve.engine.speculation import Speculator
+from tierserve.engine.step_builder import StepBuilder
 from tierserve.errors import InvalidRequest
 from tierserve.model.spec import Spec
 from tierserve.routing.latency import LatencyModel
@@ -30,7 +31,7 @@ class Scheduler:
         self.router = Router(latency, [tier.loss for tier in spec.tiers])
         self.roster = Roster(self.cache, spec.nested, config.prefix_cache, latency.max_rows)
         self.sequences: dict[int, Sequence] = {}
-        self._composer = Composer(latency, latency.max_rows, max_outputs)
+        self._composer = Composer(latency, max_outputs)
         self._speculator = Speculator(config.speculate if spec.nested else "off", latency)
         self._report = Report()
         self._truncating: set[Sequence] = set()
@@ -59,11 +60,15 @@ class Scheduler:
             self._foreground += not sequence.background
             if sequence.budget.on_miss == "truncate":
                 self._truncating.add(sequence)
-            if contended and not sequence.background:
+            if contended and not (sequence.background or sequence.late):
                 unread = sequence.prompt_length - sequence.cached[sequence.tier]
                 self.router.traffic.arrived(unread, self.router.expected_tokens(sequence))
         self._review_at = self._steps
         return [Admission(verdict.tier, verdict.predicted) for verdict in verdicts]
+
+    def abort(self, request_id: int) -> None:
+        if sequence := self.sequences.get(request_id):
+            self.end(sequence, "aborted")
 
     def tick(self, now: float) -> None:
         self.router.traffic.advance(now, self._foreground > 0)
@@ -74,7 +79,7 @@ class Scheduler:
         """Chooses a step. The caller reads its tokens, then calls `launched`, and later `record`."""
         self.tick(now)
         longest = self._truncate(now)
-        if self._steps >= self._review_at:
+        if self._steps >= self._review_at and now >= self.router.reviewed_until:
             self._review(now)
         while True:
             self.roster.start_waiting(now)
@@ -183,7 +188,6 @@ class Scheduler:
             prompt_length=len(request.prompt),
             max_tokens=request.max_tokens,
             open_ended=bool(request.stop_ids) and request.min_tokens < request.max_tokens,
-            share=0.0,
             floor=request.min_tier,
             tier=fitting[-1],
             cached=[],
@@ -203,7 +207,7 @@ class Scheduler:
         longest = inf
         for sequence in list(self._truncating):
             left = sequence.arrival + sequence.budget.total - now
-            if left < 2 * self.latency.seconds(self.latency.work((sequence.tier, sequence.computed, 1))):
+            if left < 2 * self.latency.single_step(sequence.tier, sequence.computed):
                 self.end(sequence, "deadline")
             else:
                 longest = min(longest, left / 2)
@@ -220,7 +224,7 @@ class Scheduler:
             self.roster.rerank()
 
     def _draft(self, drafters: list[Sequence]) -> StepBuilder:
-        step = self._composer.new_step()
+        step = StepBuilder(self.latency, self._composer.max_outputs)
         step.take([Run(sequence, 0, len(sequence.tokens) - 1, 1, 0, 1) for sequence in drafters])
         return step
 

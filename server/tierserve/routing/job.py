@@ -10,14 +10,14 @@ from tierserve.routing.budget import Budget
 class Job:
     budget: Budget
     arrival: float
-    priority: int
     prompt_length: int
     max_tokens: int
-    open_ended: bool  # it may stop before `max_tokens`
-    share: float  # of the KV pool or of the running places, whichever is more
-    floor: int  # the lowest tier that it may still move to
-    tier: int
     cached: list[int]  # by tier, prompt tokens that the prefix cache held on arrival
+    priority: int = 0
+    open_ended: bool = False  # it may stop before `max_tokens`
+    share: float = 0.0  # of the KV pool or of the running places, whichever is more
+    floor: int = 0  # the lowest tier that it may still move to
+    tier: int = 0
 
     generated: int = 0  # counting a token that is launched but not yet known
     computed: int = 0  # tokens whose KV it holds
@@ -27,7 +27,7 @@ class Job:
     # Set by the router.
     idle_tier: int = 0  # what an idle server would give it
     late: bool = False  # its budget is lost, so it no longer holds others back
-    horizon: int = 0  # it is planned at its tier until it has generated this many tokens...
+    horizon: int = 0  # with a foreground budget, it is planned at its tier for this many tokens...
     deadline: float = inf  # ...which must be by then, to leave time for the rest at its floor
     forecast: float = 0.0  # of its latency, on arrival and before any correction
 
@@ -38,7 +38,7 @@ class Job:
     @property
     def guarded(self) -> bool:
         """Whether other work must make way for its budget."""
-        return not self.late and self.priority <= 0 and bool(self.budget)
+        return self.horizon > 0 and not self.late
 
     @property
     def first_token_due(self) -> float:

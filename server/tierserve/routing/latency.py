@@ -7,6 +7,7 @@ factor on top of them follows the machine's speed within a second.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from math import exp
 
 import numpy as np
@@ -62,33 +63,48 @@ class LatencyModel:
         self._recent = np.zeros_like(self._anchor)
         self._samples: list[tuple[Work, float]] = []
         self._real = self._expected = self._observed_at = 0.0
+        shares, count = shape.trunk + shape.readout, self.tier_count
+        self._uses: Vector = np.array([[float(tier in tiers) for tiers, _ in shares] for tier in range(count)])
+        self._weights: Vector = np.array([float(weights) for _, weights in shares])
+        # As slices of a step's rows by tier, followed by its outputs by tier.
+        self._shares = [(tiers.start, tiers.stop, weights) for tiers, weights in shape.trunk]
+        self._shares += [(count + tiers.start, count + tiers.stop, weights) for tiers, weights in shape.readout]
         self._adopt(np.ones(terms))
 
     def work(self, *runs: tuple[int, int, int]) -> Work:
         """A step of (tier, start, length) runs that each sample one token."""
-        work = Work([0] * self.tier_count, [0] * self.tier_count)
+        work = Work([0] * self.tier_count, [0] * self.tier_count, len(runs))
         for tier, start, length in runs:
-            self.add(work, tier, start, length, 1)
+            work.rows[tier] += length
+            work.outputs[tier] += 1
+            work.kv_read += self.shape.kv_values[tier] * (start + length)
+            work.kv_pairs += self.shape.kv_values[tier] * length * (start + (length + 1) / 2)
         return work
 
-    def add(self, work: Work, tier: int, start: int, length: int, outputs: int) -> None:
-        values = self.shape.kv_values[tier]
-        work.rows[tier] += length
-        work.outputs[tier] += outputs
-        work.runs += 1
-        work.kv_read += values * (start + length)
-        work.kv_pairs += values * length * (start + (length + 1) / 2)
-
     def seconds(self, work: Work) -> float:
+        below = list(accumulate(work.rows + work.outputs, initial=0))
+        rows = below[self.tier_count]
         total = self._per_step + self._per_run * work.runs + self._per_stall * work.stalled
-        total += self._per_output * sum(work.outputs) + self._per_row * sum(work.rows)
+        total += self._per_row * rows + self._per_output * (below[-1] - rows)
         total += self._per_read * work.kv_read + self._per_pair * work.kv_pairs
         curve, last = self._curve, len(self._curve) - 1
-        for counts, shares in ((work.rows, self.shape.trunk), (work.outputs, self.shape.readout)):
-            for tiers, weights in shares:
-                rows = sum(counts[tiers.start : tiers.stop])
-                total += weights * (curve[rows] if rows <= last else curve[last] * rows / last)
+        for start, stop, weights in self._shares:
+            rows = below[stop] - below[start]
+            total += weights * (curve[rows] if rows <= last else curve[last] * rows / last)
         return total * self.slowdown
+
+    def single_step(self, tier: int, context: int = 0) -> float:
+        """A step of one token."""
+        reading = (self._per_read + self._per_pair) * self.shape.kv_values[tier] * context
+        return self.slowdown * (self._single[tier] + reading)
+
+    def prompt_token(self, tier: int, context: int) -> float:
+        """What one more token of a prompt adds to a busy server's steps."""
+        return self.slowdown * (self._prompt_token[tier] + self._per_pair * self.shape.kv_values[tier] * context)
+
+    def answer_token(self, tier: int, context: int) -> float:
+        """What one more stream adds to a step that it shares."""
+        return self.single_step(tier, context) + self.slowdown * (self._answer_token[tier] - self._single[tier])
 
     def decode_seconds(self, rows: Vector, kv: Vector) -> Vector:
         """`seconds` for many steps at once, of `rows[step, tier]` one-token runs that read `kv[step]` values."""
@@ -101,15 +117,6 @@ class LatencyModel:
         trunk = len(self.shape.trunk)
         matrices = np.maximum(self._on_curve(rows @ self._uses[:, :trunk]) - self._curve[1], 0) @ self._weights[:trunk]
         return self.slowdown * (matrices + self._per_row * rows.sum(1) + self._per_pair * pairs)
-
-    def marginal_seconds(self, tier: int, context: int) -> tuple[float, float]:
-        """What one more prompt token, and one more answer token, add to a busy server's steps."""
-        values = self.shape.kv_values[tier] * context
-        trunk = len(self.shape.trunk)
-        weights, curve = self._uses[tier] * self._weights, self._curve
-        prompt = self._per_row + self._per_pair * values + weights[:trunk].sum() * (curve[128] - curve[1]) / 127
-        answer = self._per_row + self._per_run + self._per_output + (self._per_read + self._per_pair) * values
-        return self.slowdown * prompt, self.slowdown * (answer + weights.sum() * (curve[8] - curve[1]) / 7)
 
     def calibrate(self, samples: Sequence[tuple[Work, float]]) -> None:
         typical = float(np.median([seconds / self.seconds(work) for work, seconds in samples]))
@@ -154,14 +161,17 @@ class LatencyModel:
         return np.column_stack([terms.T @ terms, terms.sum(0)])
 
     def _adopt(self, factors: Vector) -> None:
-        shares = self.shape.trunk + self.shape.readout
-        self._uses: Vector = np.array([[float(t in tiers) for tiers, _ in shares] for t in range(self.tier_count)])
-        self._weights: Vector = np.array([float(weights) for _, weights in shares])
         costs: list[float] = (factors * self._units).tolist()
         self._per_step, self._per_run, self._per_output, self._per_row, self._per_stall = costs[:5]
         self._per_read, self._per_pair = costs[5:7]
         self._curve_array: Vector = self._basis @ costs[7:]
         self._curve: list[float] = self._curve_array.tolist()
+        trunk, curve = len(self.shape.trunk), self._curve
+        weights, stream = self._uses * self._weights, self._per_row + self._per_run + self._per_output
+        self._single: list[float] = (self._per_step + stream + weights.sum(1) * curve[1]).tolist()
+        self._answer_token: list[float] = (stream + weights.sum(1) * (curve[8] - curve[1]) / 7).tolist()
+        per_weight = (curve[128] - curve[1]) / 127
+        self._prompt_token: list[float] = (self._per_row + weights[:, :trunk].sum(1) * per_weight).tolist()
 
 
 def _non_negative_fit(equations: Vector) -> Vector:

@@ -20,69 +20,78 @@ class Times(NamedTuple):
     last: Vector
     step: Vector  # between its tokens, on average
     allowed: Vector  # by its tightest budget
-    strain: Vector  # the time needed over the time allowed
+    strain: Vector  # the time needed, stretched, over the time allowed
 
 
 class Outlook:
     """A snapshot of some jobs. All decode together, and prompts are read in the order that they fall due."""
 
-    def __init__(self, jobs: Sequence[Job], latency: LatencyModel, now: float, horizons: Sequence[int] = ()) -> None:
+    def __init__(self, jobs: Sequence[Job], latency: LatencyModel, now: float, lengths: Sequence[int] = ()) -> None:
+        """Each job runs to its horizon, or to its entry in `lengths`."""
         self.latency = latency
         self._kv_values = np.array(latency.shape.kv_values, float)
         self._one_hot = np.eye(latency.tier_count)
-        columns = np.array([_columns(job) for job in jobs], float).T
-        self.tiers, self.floors = columns[:2].astype(np.intp)
-        self._context, self._computed, horizon, self._share, running, generated, self._per_token = columns[2:9]
-        self._first_due, self._due = np.clip(columns[9:] - now, 1e-6, FOREVER)
-        self._steps = np.maximum((np.array(horizons) if horizons else horizon) - generated, 1)
-        self._waiting, self._started = running == 0, generated > 0
+        table = np.array([_columns(job) for job in jobs], float).T
+        self.tiers, self.floors = table[:2].astype(np.intp)
+        context, computed, horizon, self._share, running, generated, per_token = table[2:9]
+        steps = np.maximum((np.array(lengths) if lengths else horizon) - generated, 1)
+        paced = np.where(generated, FOREVER, steps * per_token)  # after the first token, it is part of `due`
+        self._columns = np.vstack([context, computed, steps, np.clip([*table[9:] - now, paced], 1e-6, FOREVER)])
+        self._waiting = running == 0
         self._cached = np.zeros((len(jobs), latency.tier_count))
-        for index in np.flatnonzero(self._waiting):
+        for index in self._waiting.nonzero()[0]:
             self._cached[index] = jobs[index].cached
+        self._known: dict[bytes, Times] = {}
 
     def times(self, chosen: Indices, tiers: Indices, stretch: float = 1.0) -> Times:
         """Forecasts the chosen jobs alone. `stretch` allows for the work that will arrive meanwhile."""
-        steps, context, due = self._steps[chosen], self._context[chosen], self._due[chosen]
+        key = chosen.tobytes() + tiers.tobytes()
+        if (times := self._known.get(key)) is None:
+            times = self._known[key] = self._forecast(chosen, tiers)
+        return times._replace(strain=times.strain * stretch)
+
+    def _forecast(self, chosen: Indices, tiers: Indices) -> Times:
+        context, computed, steps, first_due, due, paced = self._columns[:, chosen]
         values, rows = self._kv_values[tiers], self._one_hot[tiers]
 
-        longest_first = np.argsort(-steps)
+        # The batch shrinks as each answer ends, so sum its steps stretch by stretch.
+        longest_first = (-steps).argsort()
         kv = (values * (context + steps / 2))[longest_first].cumsum()
         step = self.latency.decode_seconds(rows[longest_first].cumsum(0), kv)
+        stretches = steps[longest_first]
+        stretches[:-1] -= stretches[1:].copy()
         decoding = np.empty(len(chosen))
-        decoding[longest_first] = (step * -np.diff(steps[longest_first], append=0))[::-1].cumsum()[::-1]
+        decoding[longest_first] = (step * stretches)[::-1].cumsum()[::-1]
 
-        done = np.maximum(self._computed[chosen], self._cached[chosen, tiers])
-        unread = np.maximum(context - done - 1, 0)  # the last token is a decoding step
+        done = np.maximum(computed, self._cached[chosen, tiers])
+        unread = np.maximum(context - done - 1, 0)  # the last token counts as a decoding step
         first, last = np.full(len(chosen), step[-1]), decoding
-        if unread.any():
-            read_by = np.where(unread > 0, np.minimum(self._first_due[chosen], due - decoding), 2 * FOREVER)
-            order = np.argsort(read_by, kind="stable")
-            pairs = (values * unread * (done + unread / 2))[order].cumsum()
-            reading = np.append(0, self.latency.prefill_seconds((rows * unread[:, None])[order].cumsum(0), pairs))
-            # A prompt also waits for the steps of answers that must be over before it is due.
-            by_due = np.argsort(due)
-            decoded = np.append(0, np.maximum.accumulate(decoding[by_due]))
-            waits = np.empty(len(chosen))
-            waits[order] = reading[1:] + decoded[np.searchsorted(due[by_due], read_by[order])]
-            first = first + waits * (unread > 0)
-            urgent = reading[np.searchsorted(read_by[order], due)]
-            last = decoding + np.where(unread > 0, np.maximum(waits, urgent), urgent)
+        if len(prompts := unread.nonzero()[0]):
+            read_by = np.minimum(first_due, due - decoding)[prompts]
+            order = read_by.argsort(kind="stable")
+            prompts, read_by = prompts[order], read_by[order]
+            pairs = (values * unread * (done + unread / 2))[prompts].cumsum()
+            reading = self.latency.prefill_seconds((rows[prompts] * unread[prompts, None]).cumsum(0), pairs)
+            # A prompt also waits for the steps of the answers that must be over before it is due.
+            waits = reading + (decoding * (due <= read_by[:, None])).max(1)
+            delays = np.concatenate([[0], reading])[read_by.searchsorted(due)]
+            delays[prompts] = np.maximum(delays[prompts], waits)
+            first[prompts] += waits
+            last = decoding + delays
 
-        queued = self._queueing(chosen, last)
-        first, last = (first + queued) * stretch, (last + queued) * stretch
-        # Once the first token is out, the per-token budget is part of `due`.
-        paced = np.where(self._started[chosen], FOREVER, np.minimum(steps * self._per_token[chosen], FOREVER))
-        allowed = np.stack([due, self._first_due[chosen], paced])
-        strains = np.stack([last, first, decoding * stretch]) / allowed
+        queued = self._queueing(chosen, last, due)
+        first, last = first + queued, last + queued
+        allowed = np.array([due, first_due, paced])
+        strains = np.array([last, first, decoding]) / allowed
         tightest = strains.argmax(0), np.arange(len(chosen))
         return Times(first, last, decoding / steps, allowed[tightest], strains[tightest])
 
-    def _queueing(self, chosen: Indices, last: Vector) -> Vector | float:
+    def _queueing(self, chosen: Indices, last: Vector, due: Vector) -> Vector | float:
         """A waiting job starts once enough others have finished to make room."""
         share, waiting = self._share[chosen], self._waiting[chosen]
         if share.sum() <= 1 or not waiting.any():
             return 0.0
-        line = np.lexsort((self._due[chosen], waiting))
+        line = np.lexsort((due, waiting))
         excess = np.empty(len(chosen))
         excess[line] = share[line].cumsum() - 1
         inside = np.flatnonzero((excess <= 0) | ~waiting | (np.arange(len(chosen)) == line[0]))

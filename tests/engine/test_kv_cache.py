@@ -1,0 +1,31 @@
+from tierserve.engine.kv_cache import KVCache, Prefix
+
+
+def write(cache, token, tier, blocks=2):
+    prefix = Prefix.salted("")
+    prefix.extend([token] * 16 * blocks, blocks)
+    lease = cache.acquire(prefix, tier, cache.cached_tokens(prefix, tier, 16 * blocks), 16 * blocks)
+    cache.publish(lease, prefix, blocks)
+    cache.audit([lease])
+    cache.release(lease)
+    return prefix
+
+
+def cached(cache, prefix):
+    return [cache.cached_tokens(prefix, tier, 1000) for tier in (0, 1)]
+
+
+def test_eviction_takes_the_least_recent_first_and_its_shells_before_its_core():
+    cache = KVCache(pages=12, kv_heads=[2, 3], nested=True, slots=2, context=64)
+    first, second = write(cache, 1, tier=1), write(cache, 2, tier=1)
+    write(cache, 1, tier=1)
+    write(cache, 3, tier=0, blocks=1)
+    assert (cached(cache, first), cached(cache, second)) == ([32, 32], [32, 0])
+
+
+def test_a_wider_writer_adds_only_its_shells_to_a_cached_core():
+    cache = KVCache(pages=12, kv_heads=[2, 3], nested=True, slots=2, context=64)
+    write(cache, 1, tier=0)
+    prefix = write(cache, 1, tier=1)
+    write(cache, 2, tier=1)  # fits only if the core is held once
+    assert cached(cache, prefix) == [32, 32]
