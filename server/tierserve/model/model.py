@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer
@@ -23,7 +24,7 @@ class Vocabulary:
     bos_token: str | None = None
     eos_token: str | None = None
 
-    @property
+    @cached_property  # the library may build its whole table to count it
     def size(self) -> int:
         """How many ids decode to text. A model may have more logits than this."""
         return self.tokenizer.get_vocab_size()

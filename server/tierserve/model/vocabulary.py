@@ -76,5 +76,6 @@ def _template(folder: Path, settings: Mapping[str, Any]) -> str | None:
             raise ModelError(f"Cannot read {file} as UTF-8 text: {error}.") from error
     template = settings.get("chat_template")
     if isinstance(template, list):  # several, each under a name
-        template = next((each.get("template") for each in template if each.get("name") == "default"), None)
+        named = (each for each in template if isinstance(each, dict))
+        template = next((each.get("template") for each in named if each.get("name") == "default"), None)
     return template if isinstance(template, str) else None
