@@ -30,7 +30,7 @@ SHAPES = {
         "supported": [1, 4, 11],
         "gated_attention": False,
     },
-    "fully_elastic": {"type": "dense", "base_width": 6, "head_dim": 2, "ffn_hidden": 33, "supported": [1, 2, 5]},
+    "fully_elastic": {"type": "dense", "base_width": 28, "head_dim": 14, "ffn_hidden": 33, "supported": [1, 2, 5]},
     "llama": {
         "type": "llama",
         "base_width": 90,
