@@ -118,8 +118,8 @@ class Recorder:
         self._rotate(records, attention, layout | paging | {"query_pitch": queries.stride(0)})
         shared = layout | paging | result
         if self.rows > tiles.SHORT_RUN:
-            self._attention("long", self.long, (kv_heads, self.step.long_pieces, 1), shared)
-        self._attention("short", self.short, (kv_heads, min(self.rows, self.setup.max_outputs), splits), shared)
+            self._attention("long", self.long, self.step.long_pieces, 1, shared)
+        self._attention("short", self.short, min(self.rows, self.setup.max_outputs), splits, shared)
         if splits > 1:
             arguments = layout | result | self._sections("row_heads", row_count="row_stairs")
             arguments |= {"splits": splits, "MAX_SPLITS": tiles.MAX_CONTEXT_SPLITS}
@@ -147,14 +147,15 @@ class Recorder:
         grid = (math.ceil(self.rows * self.top.kv_heads / count), self.group + 2)
         self.trunk.append(Launch(rotate_and_store, grid, arguments | shared))
 
-    def _attention(self, kind: str, tile: Tile, grid: tuple[int, int, int], shared: dict[str, Any]) -> None:
+    def _attention(self, kind: str, tile: Tile, pieces: int, splits: int, shared: dict[str, Any]) -> None:
         arguments = dict(
             **self._sections(pieces=f"{kind}_pieces", piece_count=f"{kind}_count"),
             scale=math.log2(math.e) / math.sqrt(self.spec.head_dim),
             QUERIES=tile.rows,
             KEYS=tile.columns,
-            SPLIT=grid[2] > 1,
+            SPLIT=splits > 1,
         )
+        grid = (self.top.kv_heads, tiles.piece_programs(pieces, self.target), splits)
         self.trunk.append(Launch(paged_attention, grid, arguments | shared, tile.warps, tile.stages))
 
     def _norm(self, x: Rows, norm: Norm, gather: bool) -> Rows:

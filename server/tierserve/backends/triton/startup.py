@@ -6,6 +6,7 @@ The kernels are compiled on the user's machine, by their Triton for their card, 
 import gc
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -66,7 +67,7 @@ def relative_error(got: Tensor, wanted: Tensor) -> float:
     return float(((got - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-6)).max())
 
 
-def trial_batches(spec: Spec, setup: Setup, steps: list[tuple[int, ...]]) -> list[Batch]:
+def trial_batches(spec: Spec, setup: Setup, steps: Sequence[tuple[int, ...]]) -> list[Batch]:
     """Sequences at tiers from the top to the lowest. A step that the context or the pool cannot hold is left out."""
     heads = spec.tiers[-1].kv_heads
     count = min(len(steps[0]), setup.pages // heads)

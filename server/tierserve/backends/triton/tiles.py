@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
+import triton
 
 Role = Literal["linear", "swiglu", "branch", "readout"]
 
@@ -19,7 +20,8 @@ class Target:
     @classmethod
     def of(cls, device: torch.device) -> "Target":
         card = torch.cuda.get_device_properties(device)
-        return cls(card.major * 10 + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+        limits = triton.runtime.driver.active.utils.get_device_properties(torch.cuda.current_device())
+        return cls(card.major * 10 + card.minor, card.multi_processor_count, limits["max_shared_mem"])
 
     @property
     def overlaps_kernels(self) -> bool:
@@ -27,7 +29,7 @@ class Target:
         return self.capability >= 90
 
 
-INTERPRETER = Target(0, 8, 2**30)
+INTERPRETER = Target(0, 4, 2**30)
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,11 @@ def attention_tile(long: bool, group: int, head_dim: int, dtype: torch.dtype, ta
 def context_splits(rows: int, kv_heads: int, target: Target) -> int:
     """A few rows have too few heads to fill the card, so each head's context is shared out."""
     return min(max(2 * target.processors // (rows * kv_heads), 1), MAX_CONTEXT_SPLITS) if rows <= SHORT_RUN else 1
+
+
+def piece_programs(pieces: int, target: Target) -> int:
+    """Attention's programs loop over the pieces, so fewer will do. The interpreter pays for each idle one."""
+    return min(pieces, 2) if target is INTERPRETER else pieces
 
 
 def rows_per_program(rows: int, target: Target) -> int:
