@@ -67,7 +67,9 @@ def test_a_budget_that_only_load_prevents_says_when_to_retry(scripted):
 
 def test_truncate_returns_the_text_so_far(server):
     body = {"latency_budget_ms": INSTANT, "on_budget_miss": "truncate", "max_tokens": 200, "ignore_eos": True}
+    before = server.metric("prompt_tokens_total")
     response = complete(server, **body, prompt="ab", echo=True, logprobs=1, tier_logprobs=True)
+    assert server.metric("prompt_tokens_total") == before + response["usage"]["prompt_tokens"]
     assert response["choices"][0]["finish_reason"] == "length"
     assert response["usage"]["completion_tokens"] < 200
     assert stream(server, **body)[-1]["choices"][0]["finish_reason"] == "length"

@@ -6,6 +6,7 @@ from tests.api.calls import CHAT, COMPLETIONS, HELLO, TIERS, choice, complete, e
 from tests.serving import SHELL
 from tierserve.engine.grammar import GrammarError, Grammars
 from tierserve.model.vocabulary import read_vocabulary
+from tierserve.text import schema
 
 PET = {
     "type": "object",
@@ -15,8 +16,8 @@ PET = {
 }
 
 
-def of_schema(schema):
-    return {"type": "json_schema", "json_schema": {"name": "answer", "strict": True, "schema": schema}}
+def of_schema(definition):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "strict": True, "schema": definition}}
 
 
 @pytest.mark.parametrize("tier", TIERS)
@@ -52,6 +53,25 @@ def test_a_bad_schema_is_a_400_before_any_event(server, form):
     response = server.http.post(COMPLETIONS, json={"response_format": form, "stream": True})
     assert error(response, 400)["param"] == "response_format"
     assert complete(server, max_tokens=1)["usage"]["completion_tokens"] == 1
+
+
+@pytest.mark.parametrize(("links", "depth"), [(3000, 0), (1500, 1), (90, 50)])
+def test_a_long_chain_of_references_overflows_no_stack(server, links, depth):
+    definitions = {str(links): {"type": "null"}}
+    for link in range(links):
+        definitions[str(link)] = {"$ref": f"#/$defs/{link + 1}"}
+        for _ in range(depth):
+            definitions[str(link)] = {"items": definitions[str(link)]}
+    form = of_schema({"$defs": definitions, "$ref": "#/$defs/0"})
+    response = server.http.post(COMPLETIONS, json={"response_format": form, "max_tokens": 2})
+    assert response.is_success or "limit" not in error(response, 400)["message"]  # it may be found too slow
+    assert server.http.get("/ready").is_success
+
+
+def test_a_slow_schema_is_refused(monkeypatch):
+    monkeypatch.setattr(schema, "MAX_COMPILE_SECONDS", 0.001)
+    with pytest.raises(GrammarError, match="to compile"):
+        schema.Schemas(read_vocabulary(SHELL), 272).grammar({"properties": {str(name): {} for name in range(1000)}})
 
 
 def test_a_constraint_refuses_a_token_that_it_did_not_allow_and_harms_no_other():

@@ -54,14 +54,15 @@ def parse_json(body: bytes) -> Any:
 
 
 class Lanes:
-    """Runs work by its size: at once, in a thread, or in one lane where the largest wait only for each other."""
+    """Runs light work at once, and the rest in threads. Huge bodies and schemas each wait only for their own kind."""
 
     def __init__(self) -> None:
         self._ordinary = ThreadPoolExecutor(4, "ordinary")
         self._heavy = ThreadPoolExecutor(1, "heavy")
+        self._schemas = ThreadPoolExecutor(1, "schemas")
 
-    async def run(self, size: int, work: Callable[[], Result]) -> Result:
-        if size <= LIGHT_BYTES:
+    async def run(self, size: int, work: Callable[[], Result], *, schema: bool = False) -> Result:
+        if size <= LIGHT_BYTES and not schema:  # even a small schema can be slow to compile
             return work()
-        lane = self._heavy if size > HEAVY_BYTES else self._ordinary
+        lane = self._heavy if size > HEAVY_BYTES else self._schemas if schema else self._ordinary
         return await asyncio.get_running_loop().run_in_executor(lane, work)

@@ -1,12 +1,13 @@
 """The completions and chat routes."""
 
 import asyncio
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from tierserve.api import documents
-from tierserve.api.body import LIGHT_BYTES, parse_json, read_body
+from tierserve.api.body import parse_json, read_body
 from tierserve.api.dispatch import Exchange
 from tierserve.api.schemas import ChatRequest, CompletionRequest
 from tierserve.api.service import Service, service_of
@@ -40,8 +41,8 @@ async def _prepare(request: Request, kind: type[CompletionRequest | ChatRequest]
     raw = await read_body(request)  # first, as a reply to a client that is still sending can be lost in a reset
     planner = service.accepting().planner
     body = await service.lanes.run(len(raw), lambda: kind.read(parse_json(raw)))
-    weight = len(raw) + (LIGHT_BYTES if body.response_format else 0)  # even a small schema can be slow to compile
-    plan = await service.lanes.run(weight, lambda: planner.plan(body, request.headers, request.state.arrival))
+    planning = partial(planner.plan, body, request.headers, request.state.arrival)
+    plan = await service.lanes.run(len(raw), planning, schema=body.response_format is not None)
     trace_headers = {name: request.headers[name] for name in TRACE_HEADERS if name in request.headers}
     return Reply(service, Exchange(*plan, request.state.request_id, trace_headers), wire(body, plan, planner))
 

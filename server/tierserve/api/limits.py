@@ -1,4 +1,4 @@
-"""Bounds on what one request may ask for. Each lies well above real use, and docs/api.md lists them."""
+"""Bounds on what one request may ask for. Each lies well above real use, and docs/server.md lists them."""
 
 MAX_BODY_BYTES = 8 * 1024 * 1024
 MAX_BODY_SECONDS = 60

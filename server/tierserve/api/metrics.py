@@ -126,6 +126,8 @@ class Metrics:
             self._budgets[tier, result].value += 1
         if answer.prefill:
             self._queued[tier].observe(answer.prefill.started - answer.request.arrival)
+        elif answered:  # cut at its deadline in the queue, yet its usage has the prompt
+            self.record_prompt(answer)
         if answer.tokens:
             self._first[tier].observe(answer.to_first)
         if answered:

@@ -47,7 +47,7 @@ class Planner:
         self.offer = offer
         self.codec = Codec(model.vocabulary, model.spec.vocab_size)
         self.template = ChatTemplate(model.vocabulary)
-        self._schemas = Schemas(model)
+        self._schemas = Schemas(model.vocabulary, model.spec.vocab_size)
         self._ids = itertools.count()
 
     def plan(self, body: CompletionRequest | ChatRequest, headers: Mapping[str, str], arrival: float) -> Plan:

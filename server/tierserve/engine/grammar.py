@@ -3,7 +3,12 @@
 A constraint follows the text alone, so it holds on any tier and across a change of tier.
 """
 
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -11,6 +16,13 @@ from numpy.typing import NDArray
 
 from tierserve.errors import InvalidRequest
 from tierserve.model.model import Vocabulary
+
+Result = TypeVar("Result")
+
+# llguidance follows each $ref by recursion, and a chain of 2,000 overflows the usual 8 MB and kills the
+# process. This is address space, touched only as it is used, and ample for the largest schema that we take.
+COMPILER_STACK_BYTES = 512 * 2**20
+_stack_size_lock = threading.Lock()
 
 
 class GrammarError(InvalidRequest):
@@ -47,18 +59,39 @@ class Grammars:
         except ValueError as error:
             raise GrammarError(f"Structured output does not work with this model's tokenizer: {error}") from error
         self._vocab_size = vocab_size
-        self._compiled = lru_cache(maxsize=32)(self.compile)
+        self._compiled = lru_cache(maxsize=32)(lambda grammar: _on_deep_stack(lambda: self._compile(grammar)))
 
     def start(self, grammar: str) -> Constraint:
         return self._compiled(grammar).copy()
 
-    def compile(self, grammar: str) -> Constraint:
+    def cost(self, grammar: str) -> float:
+        """The CPU seconds that a grammar takes up to its first token. It raises if the grammar is bad."""
+
+        def timed() -> float:
+            started = time.thread_time()
+            self._compile(grammar).allowed()
+            return time.thread_time() - started
+
+        return _on_deep_stack(timed)
+
+    def _compile(self, grammar: str) -> Constraint:
         # Verbose errors would quote the text so far.
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         _check(matcher)
         return Constraint(matcher, self._vocab_size)
 
 
+def _on_deep_stack(work: Callable[[], Result]) -> Result:
+    with ThreadPoolExecutor(1) as pool:
+        with _stack_size_lock:  # the size is a setting of the whole process
+            usual = threading.stack_size(COMPILER_STACK_BYTES)
+            try:
+                result = pool.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
+
+
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise GrammarError(f"The response_format cannot be followed: {matcher.get_error()[:500]}")
+        raise GrammarError(f"The response_format cannot be followed: {matcher.get_error()[:300]}")
