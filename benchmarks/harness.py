@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-TIERSERVE = (sys.executable, "-c", "import sys; from tierserve.cli.main import main; sys.exit(main())")
+TIERSERVE = (sys.executable, "-m", "tierserve")
 
 
 @dataclass(frozen=True)

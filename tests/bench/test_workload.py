@@ -32,6 +32,8 @@ def test_a_trace_is_divided_and_starts_at_zero(tmp_path):
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: "\n" + text.replace("\n", "\n,,\n\n"),
         lambda text: "Monday's traffic\n" + text.lower().replace(",", " , "),
+        lambda text: text.replace(",", ";"),
+        lambda text: text.replace(",", "\t").replace("44", "44.0"),
         lambda text: text.replace("0,", "0+00:00,", 1),
         lambda text: "\n".join(text.splitlines()[index] for index in (0, 3, 1, 2)),
         lambda text: "\n".join(",".join(["note", *line.split(",")[::-1]]) for line in text.splitlines()),

@@ -39,17 +39,19 @@ def read_trace(
 
 def _rows(path: Path) -> Iterator[tuple[float, int, int]]:
     with path.open(encoding="utf-8-sig", newline="") as file:
-        reader = csv.reader(file, skipinitialspace=True)
-        rows = ([cell.strip() for cell in row] for row in reader if "".join(row).strip())
         wanted = [name.lower() for name in COLUMNS]
-        # Spreadsheets put titles above the header.
-        headers = ([cell.lower() for cell in row] for row in islice(rows, 20))
-        header = next((names for names in headers if set(wanted) <= set(names)), None)
-        if header is None:
-            raise TierserveError(f"{path} needs the header {','.join(COLUMNS)}, with commas between the columns.")
+        # Spreadsheets put titles above the header, and choose the delimiter by the language of their user.
+        for above, line in enumerate(islice(file, 20), 1):  # noqa: B007
+            delimiter = max(",;\t", key=line.count)
+            header = [cell.strip() for cell in next(csv.reader([line.lower()], delimiter=delimiter))]
+            if set(wanted) <= set(header):
+                break
+        else:
+            raise TierserveError(f"{path} needs the header {','.join(COLUMNS)}.")
         places = [header.index(name) for name in wanted]
-        for row in rows:
-            where = f"{path}, line {reader.line_num}"
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+        for row in ([cell.strip() for cell in row] for row in reader if "".join(row).strip()):
+            where = f"{path}, line {above + reader.line_num}"
             if len(row) <= max(places) or any(row[len(header) :]):
                 raise TierserveError(f"{where}: the header has {len(header)} columns, but this row has {len(row)}.")
             time, prompt, output = (row[place] for place in places)
@@ -66,6 +68,7 @@ def _seconds(text: str, where: str) -> float:
 
 
 def _tokens(text: str, where: str) -> int:
-    if not text.isdecimal():
+    digits = text.removesuffix(".0")  # as data frames write whole numbers
+    if not digits.isdecimal():
         raise TierserveError(f"{where}: {text!r} is not a number of tokens. Write it in digits alone, like 1020.")
-    return int(text)
+    return int(digits)
