@@ -1,0 +1,55 @@
+// One answer on a budget, coloured by the tiers that wrote it.
+
+import { streamCompletion } from "./api.js";
+import { byId, element, rounded, sized, tinted, verdict } from "./dom.js";
+import { answerLength, leadIn, promptBody } from "./prompt.js";
+import { forecastMs, tierMix } from "./tiers.js";
+
+const [slider, field] = [byId("budget-slider"), byId("budget-ms")];
+let chosen = false; // until the visitor picks a budget, it follows the forecasts
+
+function setBudget(ms) {
+  field.value = Math.max(1, Math.round(ms));
+  slider.setAttribute("aria-valuetext", `${field.value} milliseconds`);
+}
+
+export function linkBudgetControls() {
+  slider.oninput = () => ((chosen = true), setBudget(slider.valueAsNumber));
+  field.oninput = () => ((chosen = true), (slider.value = field.value));
+}
+
+// Spreads the slider around what the tiers need, and proposes a budget that the top one cannot keep alone.
+export function fitBudget(tiers) {
+  const tokens = answerLength() || 1;
+  const [low, top] = [tiers[0], tiers.at(-1)];
+  const [fast, slow] = [forecastMs(low, tokens), forecastMs(top, tokens)];
+  byId("budget-hint").textContent = `${low.name} needs about ${rounded(fast)} ms, ${top.name} ${rounded(slow)} ms`;
+  Object.assign(slider, { min: fast / 2, max: 2 * slow + 1 });
+  setBudget(chosen ? field.valueAsNumber : (fast + 2 * slow) / 3);
+  slider.value = field.value;
+}
+
+export async function writeOnBudget(tiers, signal) {
+  const budget = field.valueAsNumber;
+  const body = promptBody();
+  const answer = byId("answer");
+  answer.replaceChildren(leadIn(body.prompt));
+  showMix([]);
+  // The answer runs to its full length, since the budget was set for that.
+  const own = { ...body, min_tokens: body.max_tokens, latency_budget_ms: budget };
+  const routing = await streamCompletion(own, signal, (text, name) => {
+    if (answer.lastChild.dataset.tier !== name) {
+      const run = tinted(element("span"), tiers.find((tier) => tier.name === name));
+      answer.append(Object.assign(run, { title: name }));
+    }
+    answer.lastChild.append(text);
+  });
+  showMix(tierMix(tiers, routing.segments));
+  const times = ` ${rounded(routing.elapsed_ms)} ms of the ${rounded(budget)} allowed.`;
+  return routing.budget_met ? [verdict(true, "Budget kept:"), times] : [verdict(false, "Budget missed:"), times];
+}
+
+function showMix(mix) {
+  byId("shares").replaceChildren(...mix.map(({ tier, share }) => sized(tinted(element("div"), tier), share)));
+  byId("segments").replaceChildren(...mix.map(({ tier, tokens }) => tinted(element("li", "", `${tier.name} ${tokens}`), tier)));
+}

@@ -1,0 +1,29 @@
+// The burst's chart. Each wave is a column: how many requests it had, which tiers wrote them, and how long they took.
+
+import { byId, element, rounded, sized, tinted } from "./dom.js";
+
+const FEWEST_COLUMNS = 12;
+
+export function showLegend(tiers) {
+  byId("burst-legend").replaceChildren(...tiers.map((tier) => tinted(element("li", "", tier.name), tier)).reverse());
+}
+
+export function drawWaves(waves, budgetMs) {
+  const largest = Math.max(...waves.map((wave) => wave.size));
+  byId("deadline").textContent = `budget ${rounded(budgetMs)} ms`;
+  byId("waves").style.setProperty("--columns", Math.max(waves.length, FEWEST_COLUMNS));
+  byId("waves").replaceChildren(...waves.map((wave) => column(wave, largest, budgetMs)));
+}
+
+function column({ size, kept, slowestMs, mix }, largest, budgetMs) {
+  const made = element(
+    "li",
+    "",
+    sized(element("div", "count", String(size)), size / largest),
+    element("div", "stack", ...mix.map(({ tier, share }) => sized(tinted(element("div"), tier), share))),
+    sized(element("div", `time ${kept === size ? "kept" : "missed"}`), slowestMs / budgetMs),
+  );
+  const shares = mix.map(({ tier, share }) => `${tier.name} ${Math.round(100 * share)}%`).join(", ");
+  made.ariaLabel = made.title = `${kept} of ${size} on time, the slowest in ${rounded(slowestMs)} ms: ${shares}`;
+  return made;
+}

@@ -1,0 +1,25 @@
+// Small helpers for the page. Strings only ever become text nodes, so no output of a model can become markup.
+
+export const byId = (id) => document.getElementById(id);
+
+export function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  if (className) made.className = className;
+  made.append(...children);
+  return made;
+}
+
+export function sized(target, size) {
+  target.style.setProperty("--size", size);
+  return target;
+}
+
+export function tinted(target, tier) {
+  target.style.setProperty("--tier", tier.colour);
+  target.dataset.tier = tier.name;
+  return target;
+}
+
+export const rounded = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
+
+export const verdict = (kept, words) => element("b", kept ? "kept" : "missed", words);
