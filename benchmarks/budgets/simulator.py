@@ -24,11 +24,12 @@ class Machine:
     bytes_per_second: float = 26e9
     flops: float = 330e9
     overhead: float = 3e-4
+    per_output: float = 5e-5
     noise: float = 0.08
     slowdown: Callable[[float], float] = lambda now: 1.0
 
     def seconds(self, shape: Shape, work: Work) -> float:
-        total = self.overhead + 5e-5 * sum(work.outputs)
+        total = self.overhead + self.per_output * sum(work.outputs)
         total += 2 * work.kv_read / self.bytes_per_second + 2 * work.kv_pairs / (self.flops / 3)
         for counts, shares in ((work.rows, shape.trunk), (work.outputs, shape.readout)):
             for tiers, weights in shares:

@@ -12,8 +12,10 @@ from tierserve.engine.step_builder import StepBuilder
 from tierserve.routing.latency import LatencyModel
 
 PACE_MARGIN = 0.85  # of the time that the tightest answer has for each token
+LEEWAY = 0.7  # the same, for work with no live budget: slack that it used up would be lost to the next arrival
+ANSWER_RIDE = 1.15  # but its answers, being cheap to add, may always lengthen a step by this factor
 PEERS = 2.0  # an answer with less than this many times the tightest one's time cannot sit out
-LONGEST_STEP = 6.0  # in single steps at the top tier, while a tight request may arrive at any moment
+LONGEST_STEP = 5.0  # single steps at the top tier that riders may add, while a tight request may arrive at any moment
 VIGILANCE = 30.0  # seconds after the last budget for which that holds
 BACKGROUND_RIDE = 1.03  # background work may lengthen a foreground step by this factor
 BACKGROUND_STEP = 1.5  # a step of background work alone, in single steps at the top tier
@@ -38,16 +40,22 @@ class Composer:
         if paced or due:
             self._budget_seen_at = now
         top_step = self.latency.single_step(self.latency.tier_count - 1)
+        patient = self._take_tightest(step, paced)
         if now - self._budget_seen_at < VIGILANCE:
-            longest = min(longest, LONGEST_STEP * top_step)
-
-        limit, patient = self._take_tightest(step, paced, longest)
+            longest = min(longest, step.seconds + LONGEST_STEP * top_step)
+        limit = max(min(paced[0][0] * PACE_MARGIN, longest), step.seconds) if paced else longest
         share = self._order_prompts(due, step.seconds, now)
         if share:  # prompts may borrow from the answers' slack
             limit = max(limit, min(step.seconds / max(1 - share, 1e-3), step.seconds + self.slack / 2, longest))
-        step.decode(patient + answers, limit * (1 - share) if paced or due else inf)
-        step.read(due, limit)
-        step.read(prompts, limit if paced or due else max(limit, 2 * step.seconds))
+        if paced or due:
+            step.decode(patient, limit * (1 - share))
+            leeway = min(limit, paced[0][0] * LEEWAY) if paced else limit
+            step.decode(answers, min(max(leeway, step.seconds * ANSWER_RIDE), limit * (1 - share)))
+            step.read(due, limit)
+            step.read(prompts, leeway)
+        else:
+            step.decode(answers)
+            step.read(prompts, max(limit, 2 * step.seconds))
 
         if background:
             spare = min(limit, step.seconds * BACKGROUND_RIDE) if step.runs else BACKGROUND_STEP * top_step
@@ -66,22 +74,23 @@ class Composer:
         self._owed -= step.seconds
         return [sequence for sequence in sequences if sequence is not neglected]
 
-    def _take_tightest(self, step: StepBuilder, paced: list[Paced], longest: float) -> tuple[float, list[Sequence]]:
-        """Takes the answers that cannot sit out. Gives the step's time limit, and the others, narrow ones first."""
+    def _take_tightest(self, step: StepBuilder, paced: list[Paced]) -> list[Sequence]:
+        """Takes the answers that cannot sit out. Sorts `paced`, and gives the others, narrow ones first."""
         self.slack = inf
         if not paced:
-            return longest, []
+            return []
         paced.sort(key=itemgetter(0))
         # The leader has the least time for its tier, so narrow and wide steps alternate as the slack evens out.
         tightest = {sequence.tier: pace for pace, _, sequence in reversed(paced)}
         width = min(tightest, key=lambda tier: tightest[tier] / self.latency.single_step(tier))
         bound = max(tightest[width], 0) * PEERS
-        step.decode([sequence for pace, _, sequence in paced if sequence.tier <= width and pace <= bound])
-        patient = [sequence for pace, _, sequence in paced if pace > bound and sequence.tier <= width]
-        patient += [sequence for _, _, sequence in paced if sequence.tier > width]
+        tight, narrow, wide = list[Sequence](), list[Sequence](), list[Sequence]()
+        for pace, _, sequence in paced:
+            (wide if sequence.tier > width else tight if pace <= bound else narrow).append(sequence)
+        step.decode(tight)
         seconds = step.seconds
         self.slack = min([(pace - seconds) * left for pace, left, _ in paced])
-        return max(min(paced[0][0] * PACE_MARGIN, longest), seconds), patient
+        return narrow + wide
 
     def _order_prompts(self, prompts: list[Sequence], decode_step: float, now: float) -> float:
         """Sorts prompts by when they must be read, and gives the share of the coming time that this takes."""
@@ -101,7 +110,8 @@ def _classify(
     sequences: list[Sequence], now: float
 ) -> tuple[list[Paced], list[Sequence], list[Sequence], list[Sequence], list[Sequence]]:
     """Answers and prompts with a live budget, answers and prompts without one, and background work."""
-    paced, due, answers, prompts, background = [], [], [], [], []
+    paced = list[Paced]()
+    due, answers, prompts, background = (list[Sequence]() for _ in range(4))
     for s in sequences:
         decoding = s.generated and len(s.tokens) - s.computed == 1 + s.drafted
         if s.priority > 0:

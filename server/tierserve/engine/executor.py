@@ -62,12 +62,14 @@ class Executor:
 
         # A run's outputs are its last rows, but for a prompt's final row where nothing is sampled.
         counts = scored + sampled
-        runs = np.repeat(np.arange(len(sequences)), counts)
+        runs = np.repeat(np.arange(len(sequences), dtype=np.int32), counts)
         skipped = np.array([s.prompt_length for s in sequences]) == (starts + lengths) * (sampled == 0)
         back = (counts.cumsum() + skipped)[runs] - np.arange(len(runs)) - 1
         rows, positions = last_rows[runs] - back, (starts + lengths)[runs] - back  # the position that it predicts
         scoring = Scoring.needed(plan, runs, positions, self._probed(plan, tiers[runs]))
-        sources, output_tiers = (scoring.sources, scoring.tiers) if scoring else (np.arange(len(runs)), tiers[runs])
+        sources, output_tiers = (
+            (scoring.sources, scoring.tiers) if scoring else (np.arange(len(runs), dtype=np.int32), tiers[runs])
+        )
         places = scoring.places if scoring else sources
 
         pages = self._cache.table(slots, int((starts + lengths).max()))
@@ -90,7 +92,7 @@ class Executor:
         on_device = [samples, *(scoring.compute(logits, samples) if scoring else ())]
         on_host = [tensor.to("cpu", non_blocking=logits.is_cuda) for tensor in on_device]
         done = torch.cuda.current_stream().record_event() if logits.is_cuda else None
-        return Flight(plan, samples, _ints(places), scoring, faults, on_host, done)
+        return Flight(plan, samples, places, scoring, faults, on_host, done)
 
     def collect(self, flight: Flight) -> Results:
         if flight.done is not None:

@@ -60,7 +60,7 @@ class KVCache:
     def __init__(self, pages: int, kv_heads: Sequence[int], nested: bool, slots: int, context: int) -> None:
         self.pages, self.kv_heads = pages, kv_heads
         self._groups = [range(0 if nested else tier, tier + 1) for tier in range(len(kv_heads))]
-        self._heads = [range(kv_heads[t - 1] if nested and t else 0, heads) for t, heads in enumerate(kv_heads)]
+        self._heads = [slice(kv_heads[t - 1] if nested and t else 0, heads) for t, heads in enumerate(kv_heads)]
         self._table = np.zeros((slots, kv_heads[-1], blocks_for(context)), np.int32)
         self._free_slots = list(range(slots))
         self._free = list(reversed(range(pages)))  # a stack, so that a quiet server touches little memory
@@ -99,7 +99,8 @@ class KVCache:
 
     def grow(self, lease: Lease, tokens: int) -> bool:
         first, blocks = lease.capacity // PAGE_TOKENS, blocks_for(tokens)
-        needed = (blocks - first) * self.kv_heads[max(lease.strips)]
+        heads = self.kv_heads[max(lease.strips)]
+        needed = (blocks - first) * heads
         if needed > self.available:
             return False
         while len(self._free) < needed:
@@ -107,10 +108,11 @@ class KVCache:
             del self._cached[key]
             self._free += evicted.pages
         self.available -= needed
-        for group, held in lease.strips.items():
-            fresh = [Strip([self._free.pop() for _ in self._heads[group]]) for _ in range(first, blocks)]
-            held += fresh
-            self._map(lease, group, first, fresh)
+        for block in range(first, blocks):
+            self._table[lease.slot, :heads, block] = pages = self._free[-heads:]
+            del self._free[-heads:]
+            for group, held in lease.strips.items():
+                held.append(Strip(pages[self._heads[group]]))
         lease.capacity = blocks * PAGE_TOKENS
         return True
 
@@ -153,8 +155,7 @@ class KVCache:
 
     def _map(self, lease: Lease, group: int, first: int, strips: list[Strip]) -> None:
         if strips:
-            heads = self._heads[group]
-            cells = self._table[lease.slot, heads.start : heads.stop, first : first + len(strips)]
+            cells = self._table[lease.slot, self._heads[group], first : first + len(strips)]
             cells.T[:] = [strip.pages for strip in strips]
 
     def _hold(self, strip: Strip) -> None:

@@ -28,7 +28,8 @@ class StepBuilder:
 
     def decode(self, sequences: Iterable[Sequence], limit: float = inf) -> None:
         """Takes the next token of each sequence, with its drafts."""
-        self.take([Run(s, s.tier, s.computed, s.drafted + 1, 0, s.drafted + 1) for s in sequences], limit)
+        new = tuple.__new__  # a third of the cost of calling Run, on the scheduler's hottest line
+        self.take([new(Run, (s, s.tier, s.computed, s.drafted + 1, 0, s.drafted + 1)) for s in sequences], limit)
 
     def read(self, sequences: Iterable[Sequence], limit: float) -> None:
         """Fills the step with chunks of prompts, in order. An empty step always takes one."""
@@ -39,6 +40,9 @@ class StepBuilder:
 
     def _read_part(self, sequence: Sequence, limit: float) -> None:
         gap = len(sequence.tokens) - sequence.computed
+        if sequence.drafted:  # drafts are verified whole
+            self.decode([] if self.runs else [sequence])
+            return
         lengths = range(1, min(gap, self._rows + 1))
         length = bisect_left(lengths, True, key=lambda n: self._cost(self._with([_chunk(sequence, n)]), limit) == inf)
         if not self.runs:
@@ -61,7 +65,7 @@ class StepBuilder:
     def _with(self, runs: list[Run]) -> Work:
         work = self.work.copy()
         rows, outputs, values = work.rows, work.outputs, self.latency.shape.kv_values
-        read = pairs = 0.0
+        read, pairs = 0, 0.0
         for sequence, tier, start, length, scored, sampled in runs:
             rows[tier] += length
             outputs[tier] += scored + sampled
@@ -69,8 +73,11 @@ class StepBuilder:
                 for lower in range(tier):
                     outputs[lower] += scored + sampled
             read += values[tier] * (start + length)
-            pairs += values[tier] * length * (start + (length + 1) / 2)
-        work.runs, work.kv_read, work.kv_pairs = work.runs + len(runs), work.kv_read + read, work.kv_pairs + pairs
+            if length > 1:  # the last row attends to all that is read, and the others to less
+                pairs += values[tier] * (length - 1) * (start + length / 2)
+        work.runs += len(runs)
+        work.kv_read += read
+        work.kv_pairs += read + pairs
         return work
 
 

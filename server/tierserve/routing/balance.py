@@ -51,7 +51,7 @@ class Balance:
         """The strained jobs, and those that cannot afford to sit out until these are done."""
         times = self._times(chosen, tiers)
         wait = times.allowed[times.strain > limit].max(initial=0)
-        return chosen[times.allowed * (limit - times.strain) < wait]
+        return np.compress(times.allowed * (limit - times.strain) < wait, chosen)
 
     def _times(self, chosen: Indices, tiers: Indices) -> Times:
         return self.outlook.times(chosen, tiers, self._stretch(int(tiers.max())))

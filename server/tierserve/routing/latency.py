@@ -110,13 +110,15 @@ class LatencyModel:
         """`seconds` for many steps at once, of `rows[step, tier]` one-token runs that read `kv[step]` values."""
         each = self._per_run + self._per_output + self._per_row
         total = self._per_step + each * rows.sum(1) + (self._per_read + self._per_pair) * kv
-        return self.slowdown * (total + self._on_curve(rows @ self._uses) @ self._weights)
+        seconds: Vector = total + self._on_curve(rows @ self._uses) @ self._weights
+        return self.slowdown * seconds
 
     def prefill_seconds(self, rows: Vector, pairs: Vector) -> Vector:
         """What `rows[case, tier]` prompt tokens add to steps that already read their tier's weights."""
         trunk = len(self.shape.trunk)
         matrices = np.maximum(self._on_curve(rows @ self._uses[:, :trunk]) - self._curve[1], 0) @ self._weights[:trunk]
-        return self.slowdown * (matrices + self._per_row * rows.sum(1) + self._per_pair * pairs)
+        seconds: Vector = matrices + self._per_row * rows.sum(1) + self._per_pair * pairs
+        return self.slowdown * seconds
 
     def calibrate(self, samples: Sequence[tuple[Work, float]]) -> None:
         typical = float(np.median([seconds / self.seconds(work) for work, seconds in samples]))

@@ -98,7 +98,7 @@ class Outlook:
         inside = inside[np.argsort(last[inside])]
         freed = share[inside].cumsum()
         turns = np.maximum(excess / freed[-1], 1)
-        return np.interp(excess, freed, last[inside]) * turns * (waiting & (excess > 0))
+        return np.where(waiting & (excess > 0), np.interp(excess, freed, last[inside]) * turns, 0.0)
 
 
 def _columns(job: Job) -> tuple[float, ...]:

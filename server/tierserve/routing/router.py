@@ -23,7 +23,7 @@ CAUTION = 0.8  # the share of coming traffic that is planned for; moving down ab
 MAX_STRETCH = 20.0
 TYPICAL_CONTEXT = 128
 CROWD = 32  # with this many jobs, a forecast is too dear to make for every arrival...
-FRESH_PER_JOB = 1e-4  # ...so one stands for this many seconds per job
+FRESH_PER_JOB = 2e-4  # ...so one stands for this many seconds per job
 
 AnyJob = TypeVar("AnyJob", bound=Job)
 
