@@ -1,11 +1,5 @@
 """These tests run on the GPU where there is one, and in Triton's interpreter where there is none."""
 
-import os
+from importlib.util import find_spec
 
-import pytest
-import torch
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported
-
-pytest.importorskip("triton")
+collect_ignore_glob = [] if find_spec("triton") else ["test_*.py"]  # it is built for Linux only

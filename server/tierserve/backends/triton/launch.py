@@ -16,16 +16,19 @@ class Launch:
     warps: int = 4
     stages: int = 1
 
-    @property
-    def options(self) -> dict[str, Any]:
-        return {
+    def __call__(self) -> None:
+        self.kernel[self.grid](**self._keywords())
+
+    def compile(self) -> Any:
+        return self.kernel.warmup(grid=self.grid, **self._keywords())
+
+    def _keywords(self) -> dict[str, Any]:
+        return self.arguments | {
             "num_warps": self.warps,
             "num_stages": self.stages,
             "launch_pdl": self.arguments.get("DEPENDENT", False),
+            "enable_fp_fusion": True,  # the default until Triton 3.10
         }
-
-    def __call__(self) -> None:
-        self.kernel[self.grid](**self.arguments, **self.options)
 
 
 def compile_ahead(launches: Iterable[Launch], threads: int) -> None:
@@ -35,4 +38,4 @@ def compile_ahead(launches: Iterable[Launch], threads: int) -> None:
     """
     with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
         for launch in launches:
-            launch.kernel.warmup(grid=launch.grid, **launch.arguments, **launch.options)
+            launch.compile()

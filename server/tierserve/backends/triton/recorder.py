@@ -123,7 +123,7 @@ class Recorder:
         if splits > 1:
             arguments = layout | result | self._sections("row_heads", row_count="row_stairs")
             arguments |= {"splits": splits, "MAX_SPLITS": tiles.MAX_CONTEXT_SPLITS}
-            self.trunk.append(Launch(merge_splits, (heads, self.rows), arguments, warps=2))
+            self.trunk.append(Launch(merge_splits, (heads, self.rows), arguments))
         return Rows(y)
 
     def _rotate(self, records: Rows, attention: Attention, shared: dict[str, Any]) -> None:
