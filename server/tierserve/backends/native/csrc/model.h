@@ -67,8 +67,8 @@ struct Matrix {
 };
 
 struct Heads {
-  int size;       // features of a head
-  int queries;    // to a KV head
+  int size;     // features of a head
+  int queries;  // to a KV head
   bool gated;
   bool centred;
   float epsilon;

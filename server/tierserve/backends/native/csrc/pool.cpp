@@ -36,7 +36,9 @@ void Pool::Signal::wait(const Ready& ready) {
 
 void Pool::Signal::notify() {
   if (sleepers_ == 0) return;
-  { std::lock_guard lock(mutex_); }  // a sleeper is now either waiting or yet to test its condition
+  {
+    std::lock_guard lock(mutex_);
+  }  // a sleeper is now either waiting or yet to test its condition
   changed_.notify_all();
 }
 

@@ -33,7 +33,8 @@ class Pool {
   template <class Body>
   void run(int tasks, const Body& body) {
     if (tasks == 1) return body(Task{0, -1, 0});
-    if (tasks > 1) share_out(tasks, &body, [](const void* erased, Task task) { (*static_cast<const Body*>(erased))(task); });
+    if (tasks > 1)
+      share_out(tasks, &body, [](const void* erased, Task task) { (*static_cast<const Body*>(erased))(task); });
   }
 
  private:

@@ -25,7 +25,10 @@ std::vector<Group> cut_into_groups(const std::vector<Block>& blocks) {
 Product::Product(std::vector<Block> blocks, Epilogue epilogue, const Norm* norm, Buffer x, Buffer y,
                  const Staircase* staircase, int tiers, const Kernels& kernels)
     : matrix{blocks, cut_into_groups(blocks), std::vector<int>(tiers), epilogue},
-      norm(norm), x(x), y(y), staircase(staircase) {
+      norm(norm),
+      x(x),
+      y(y),
+      staircase(staircase) {
   for (Block& block : matrix.blocks) {
     size_t words = 1;  // for each output: its scale, then its weights
     for (const Group& group : matrix.groups) {

@@ -26,7 +26,8 @@ void Program::sample(const float* logits, size_t stride, int ids, const std::vec
   std::lock_guard lock(running_);
   reserve_scratch(size_t(3) * round_up(ids, kGroupInputs));
   pool_.run(int(draws.size()), [&](Task task) {
-    sampled[task.index] = kernels_.sample(logits + task.index * stride, ids, draws[task.index], scratch_.row(task.thread));
+    sampled[task.index] =
+        kernels_.sample(logits + task.index * stride, ids, draws[task.index], scratch_.row(task.thread));
   });
 }
 
@@ -65,7 +66,8 @@ void Program::run_product(const Product& product) {
   const std::vector<Staircase::Row>& rows = product.staircase->rows;
   const Operand operand{operand_.values, operand_.scales, int(rows.size())};
   for_rows(operand.rows, [&](int row, float* scratch) {
-    kernels_.stage(product.matrix, product.norm, rows[row].tier, product.x.row(rows[row].source), operand, row, scratch);
+    kernels_.stage(product.matrix, product.norm, rows[row].tier, product.x.row(rows[row].source), operand, row,
+                   scratch);
   });
   pool_.run(product.patches(), [&](Task task) {
     const Patch patch = product.patch(task.index);
@@ -81,7 +83,8 @@ void Program::run_product(const Product& product) {
 }
 
 void Program::run_attention(const Attention& attention) {
-  for_rows(int(step_.tokens.size()), [&](int row, float* scratch) { kernels_.store_kv(attention, step_, row, scratch); });
+  for_rows(int(step_.tokens.size()),
+           [&](int row, float* scratch) { kernels_.store_kv(attention, step_, row, scratch); });
   pool_.run(int(step_.queries.size()), [&](Task task) {
     const Queries& upcoming = step_.queries[task.upcoming < 0 ? task.index : task.upcoming];
     kernels_.attend(attention, step_, step_.queries[task.index], upcoming, scratch_.row(task.thread));

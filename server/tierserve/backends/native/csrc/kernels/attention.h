@@ -10,8 +10,8 @@ namespace tierserve {
 namespace {
 
 // Queries and shares are held like an Operand of kTileRows rows.
-INLINE size_t staged(int row, int index) {
-  return (size_t(index / kGroupInputs) * kTileRows + row) * kGroupInputs + index % kGroupInputs;
+INLINE size_t staged(size_t row, size_t index) {
+  return (index / kGroupInputs * kTileRows + row) * kGroupInputs + index % kGroupInputs;
 }
 
 // A line more than is needed, so that the rows fall into different sets of the cache.
@@ -33,7 +33,8 @@ __attribute__((noinline)) void score(const typename F::Input* queries, Pages<F> 
     Cursor ahead{values(left), values(right), sizeof(Words)};
     Tile<F, rows> tile;
     for (int i = 0; i < pages.head_size; i += kGroupInputs)
-      tile.accumulate(queries + staged(0, i), least(kGroupInputs, pages.head_size - i), weights, ahead);
+      tile.accumulate(queries + staged(0, i), least(kGroupInputs, pages.head_size - i), weights,
+                      [&] { ahead.prefetch(); });
     tile.spill(scores + left, score_stride(context));
   }
 }
@@ -51,7 +52,8 @@ INLINE float softmax(float* scores, int seen, int context, float scale, Input* s
     narrow(shares + staged(row, i), share);
     total += share;
   }
-  for (int i = last + kLanes; i < round_up(context, kPageTokens); i += kLanes) narrow(shares + staged(row, i), Floats{});
+  for (int i = last + kLanes; i < round_up(context, kPageTokens); i += kLanes)
+    narrow(shares + staged(row, i), Floats{});
   return sum_of(total);
 }
 
@@ -66,13 +68,14 @@ __attribute__((noinline)) void mix(const typename F::Input* shares, Pages<F> pag
     const char* keys = upcoming.keys(least(position, upcoming_context - 1)) + feature * feature_bytes;
     Cursor weights{values, values + sizeof(Words), pages.head_size * sizeof(uint32_t)};
     Cursor ahead{keys, keys + kLanes * feature_bytes, sizeof(Words)};
-    tile.accumulate(shares + staged(0, position), kPageTokens, weights, ahead);
+    tile.accumulate(shares + staged(0, position), kPageTokens, weights, [&] { ahead.prefetch(); });
   }
   tile.spill(mixed, kPanelOutputs);
 }
 
 template <class F>
-void attend(const Attention& attention, const Step& step, const Queries& tile, const Queries& upcoming, float* scratch) {
+void attend(const Attention& attention, const Step& step, const Queries& tile, const Queries& upcoming,
+            float* scratch) {
   using Input = typename F::Input;
   const Heads& heads = *attention.heads;
   const auto context_of = [&](const Queries& of) {
@@ -94,8 +97,8 @@ void attend(const Attention& attention, const Step& step, const Queries& tile, c
     const int offset = (tile.first + row) / heads.queries, member = (tile.first + row) % heads.queries;
     const int source = tile.first_row + offset, head = tile.kv_head * heads.queries + member;
     const float* query = attention.records.row(source) + tile.kv_head * heads.record_size() + member * size;
-    rows[row] = {heads.gated ? query + (heads.queries + 2) * size : nullptr, attention.attended.row(source) + head * size,
-                 tile.first_position + offset + 1, 0};
+    rows[row] = {heads.gated ? query + (heads.queries + 2) * size : nullptr,
+                 attention.attended.row(source) + head * size, tile.first_position + offset + 1, 0};
     prepare_head(heads, query, attention.query_gain, head, step.rotations.row(source), scratch);
     for (int i = 0; i < size; i += kLanes) narrow(queries + staged(row, i), load(scratch + i, size - i));
   }

@@ -17,9 +17,11 @@ struct Pages {
 
   size_t token_bytes() const { return head_size * sizeof(typename F::Weight); }
   // [head_size / kDepth][kPageTokens] words
-  char* keys(int position) const { return cache + table[position / kPageTokens] * (2 * kPageTokens * token_bytes()); }
+  char* keys(size_t position) const {
+    return cache + table[position / kPageTokens] * (2 * kPageTokens * token_bytes());
+  }
   // [kPageTokens / kDepth][head_size] words
-  char* values(int position) const { return keys(position) + kPageTokens * token_bytes(); }
+  char* values(size_t position) const { return keys(position) + kPageTokens * token_bytes(); }
 };
 
 // Normalises a query or a key if it has a gain, and rotates it.

@@ -30,8 +30,8 @@ struct Widened : Format<Weight, float> {
   }
 
   static INLINE Floats dot(Floats sum, Words word, const float* x) {
-    UNROLL for (int index = 0; index < Widened::kDepth; index++)
-      sum = multiply_add(part(word, index), splat(x[index]), sum);
+    UNROLL for (int index = 0; index < Widened::kDepth; index++) sum =
+        multiply_add(part(word, index), splat(x[index]), sum);
     return sum;
   }
 };

@@ -18,11 +18,12 @@ __attribute__((noinline)) void multiply_tile(const Group* groups, int count, con
   Tile<F, rows> tile;
   if constexpr (F::kIntegerSums) {
     // The registers hold a group's integer sums, so the running totals stay in memory.
-    std::memset(sums, 0, rows * sizeof sums[0]);
+    Tile<Float32Format, rows>().spill(sums[0], kPanelOutputs);
     const Operand::Scale* scales = operand.scales + first_row;
     for (int group = 0; group < count; group++, x += stride * kGroupInputs, scales += stride) {
       UNROLL for (int row = 0; row < rows; row++) tile.sums[row][0] = tile.sums[row][1] = Ints{} + scales[row].bias;
-      tile.accumulate(x, groups[group].size, weights, ahead);
+      tile.accumulate(x, groups[group].size, weights, [&] { ahead.prefetch(); });
+      asm volatile("" ::: "memory");  // or GCC keeps a second copy of the totals on the stack
       UNROLL for (int row = 0; row < rows; row++) {
         const Floats step = splat(scales[row].step);
         UNROLL for (int half = 0; half < 2; half++) {
@@ -32,8 +33,16 @@ __attribute__((noinline)) void multiply_tile(const Group* groups, int count, con
       }
     }
   } else {
-    for (int group = 0; group < count; group++, x += stride * kGroupInputs)
-      tile.accumulate(x, groups[group].size, weights, ahead);
+    const auto* next_tile = x + rows * kGroupInputs;
+    for (int group = 0; group < count; group++, x += stride * kGroupInputs) {
+      // The hardware does not foresee the jump from group to group. This is worth 4% of a prefill.
+      const auto* next = group + 1 < count ? x + stride * kGroupInputs : next_tile;
+      tile.accumulate(x, groups[group].size, weights, [&] {
+        ahead.prefetch();
+        __builtin_prefetch(next);
+        next += rows * F::kDepth;
+      });
+    }
     tile.spill(sums[0], kPanelOutputs);
   }
   upcoming = ahead;
@@ -55,11 +64,14 @@ void multiply(const Matrix& matrix, const Patch& patch, const Operand& operand, 
   const Block& block = *patch.block;
   const char* panel = block.panel(patch.panel);
   const int output = block.start + patch.panel * kPanelOutputs;
+  const int halved = matrix.epilogue == Epilogue::swiglu;
   // Tiles are of even height, and each prefetches its part of the upcoming panel, so memory is read at a steady rate.
   const int tiles = ceil_div(patch.rows, kTileRows);
   Cursor ahead{upcoming, upcoming + block.panel_bytes / 2, size_t(ceil_div(sizeof(Words), tiles))};
   for (int tile = 0, first = patch.first_row; tile < tiles; tile++) {
     const int rows = (patch.first_row + patch.rows - first) / (tiles - tile);
+    for (int row = first; row < first + rows; row++)
+      for (int half = 0; half < 2; half++) __builtin_prefetch(y.row(row) + ((output + half * kLanes) >> halved), 1);
     alignas(kLineBytes) Sums sums;
     with_rows(rows, [&](auto height) {
       multiply_tile<F, height()>(matrix.groups.data(), block.groups, panel + 2 * sizeof(Floats), operand, first, ahead,

@@ -12,7 +12,7 @@ namespace {
 INLINE float int8_step(const float* x, int count) {
   Floats largest = splat(1e-30f);
   for (int i = 0; i < count; i += kLanes) largest = larger(magnitude(load(x + i, count - i)), largest);
-  return max_of(largest) / 127;
+  return max_of(largest) * (1.f / 127);
 }
 
 // Fills the last vector with zeros.
@@ -40,6 +40,22 @@ void pack_panel(const Matrix& matrix, const Block& block, int panel, const float
 }
 
 template <class F>
+INLINE void stage_group(const float* x, int count, typename F::Input* to, Operand::Scale& scale) {
+  if constexpr (F::kIntegerSums) {
+    const float step = int8_step(x, count), factor = 1 / step;
+    Floats total{};
+    for (int i = 0; i < count; i += kLanes) {
+      const Floats scaled = load(x + i, count - i) * factor;
+      narrow(to + i, scaled);
+      total += scaled + kRounder - kRounder;
+    }
+    scale = {step, F::kWeightOffset ? int32_t(sum_of(total) * -F::kWeightOffset) : 0};
+  } else {
+    convert(x, count, 1, to);
+  }
+}
+
+template <class F>
 void stage(const Matrix& matrix, const Norm* norm, int tier, const float* x, const Operand& operand, int row,
            float* scratch) {
   if (norm) {
@@ -51,18 +67,11 @@ void stage(const Matrix& matrix, const Norm* norm, int tier, const float* x, con
     const Group group = matrix.groups[index];
     const size_t slot = size_t(index) * operand.rows + row;
     auto* to = reinterpret_cast<typename F::Input*>(operand.values) + slot * kGroupInputs;
-    if constexpr (F::kIntegerSums) {
-      const float step = int8_step(x + group.start, group.size), factor = 1 / step;
-      Floats total{};
-      for (int i = 0; i < group.size; i += kLanes) {
-        const Floats scaled = load(x + group.start + i, group.size - i) * factor;
-        narrow(to + i, scaled);
-        total += scaled + kRounder - kRounder;
-      }
-      operand.scales[slot] = {step, int32_t(sum_of(total) * -F::kWeightOffset)};
-    } else {
-      convert(x + group.start, group.size, 1, to);
-    }
+    // A constant size unrolls the usual case.
+    if (group.size == kGroupInputs)
+      stage_group<F>(x + group.start, kGroupInputs, to, operand.scales[slot]);
+    else
+      stage_group<F>(x + group.start, group.size, to, operand.scales[slot]);
   }
 }
 

@@ -42,8 +42,10 @@ inline float top_k_floor(const float* scores, int ids, int k) {
     for (int i = 0; i < ids; i += kLanes) counts -= load(scores + i) >= floor_at(middle);
     const int kept = sum_of(counts);
     if (kept == k) return floor_at(middle);
-    if (kept > k) high = middle;
-    else low = middle + 1;
+    if (kept > k)
+      high = middle;
+    else
+      low = middle + 1;
   }
   return floor_at(low);
 }
@@ -74,7 +76,8 @@ inline int sample(const float* logits, int ids, const Draw& draw, float* scratch
   // The winner is in the nucleus if the ids above it do not fill it. If they do, nothing at or below it is in
   // either, and the floor rises past it. A round succeeds with a chance of top_p at least.
   for (;;) {
-    const int winner = argmax(ids, [&](int i) { return load(scores + i) >= floor ? load(noisy + i) : splat(-INFINITY); });
+    const int winner =
+        argmax(ids, [&](int i) { return load(scores + i) >= floor ? load(noisy + i) : splat(-INFINITY); });
     if (!(scores[winner] >= floor)) return likeliest;
     if (!(draw.top_p < 1) || scores[winner] == 0) return winner;
     floor = __builtin_nextafterf(scores[winner], 0);

@@ -49,17 +49,32 @@ INLINE Ints lane_indices() {
   return read<Ints>(indices);
 }
 
+#if TIERSERVE_LANES == 16
+INLINE __mmask16 first_lanes(int count) { return count > 0 ? (1 << count) - 1 : 0; }
+INLINE Floats load_part(const float* from, int count, float rest) {
+  return _mm512_mask_loadu_ps(splat(rest), first_lanes(count), from);
+}
+INLINE void store_part(float* to, Floats values, int count) { _mm512_mask_storeu_ps(to, first_lanes(count), values); }
+#else
+__attribute__((noinline, cold)) Floats load_part(const float* from, int count, float rest) {
+  Floats values = splat(rest);
+  for (int lane = 0; lane < count; lane++) values[lane] = from[lane];
+  return values;
+}
+__attribute__((noinline, cold)) void store_part(float* to, Floats values, int count) {
+  for (int lane = 0; lane < count; lane++) to[lane] = values[lane];
+}
+#endif
+
 // Loads `count` floats, or a whole vector if there are more. The other lanes hold `rest`.
 INLINE Floats load(const float* from, int count = kLanes, float rest = 0) {
   if (__builtin_expect(count >= kLanes, 1)) return read<Floats>(from);
-  float lanes[kLanes];
-  for (int lane = 0; lane < kLanes; lane++) lanes[lane] = lane < count ? from[lane] : rest;
-  return read<Floats>(lanes);
+  return load_part(from, count, rest);
 }
 
 INLINE void store(float* to, Floats values, int count = kLanes) {
   if (__builtin_expect(count >= kLanes, 1)) return write(to, values);
-  for (int lane = 0; lane < count; lane++) to[lane] = values[lane];
+  store_part(to, values, count);
 }
 
 // The build turns contraction off, so a sum rounds alike in every copy of a loop. This is the only fused operation.
@@ -109,8 +124,8 @@ constexpr float kRounder = 0x1.8p23f;
 INLINE Floats exp2(Floats x) {
   const Floats capped = x < 126.f ? x : splat(126), rounded = capped + kRounder, rest = capped - (rounded - kRounder);
   Floats series = splat(1.540353e-4f);  // Taylor's coefficients, ln(2)^n / n!
-  UNROLL for (float coefficient : {1.333356e-3f, 9.618129e-3f, 5.550411e-2f, 0.2402265f, 0.6931472f, 1.f})
-    series = multiply_add(series, rest, splat(coefficient));
+  UNROLL for (float coefficient : {1.333356e-3f, 9.618129e-3f, 5.550411e-2f, 0.2402265f, 0.6931472f, 1.f}) series =
+      multiply_add(series, rest, splat(coefficient));
   return x < -100.f ? Floats{} : Floats(Words(series) + (Words(rounded) << 23));
 }
 
@@ -121,8 +136,8 @@ INLINE Floats log(Floats x) {
   const Ints exponent = (Ints(x) - 0x3F3504F3) >> 23;  // those are the bits of sqrt(1/2)
   const Floats m = Floats(Words(x) - (Words(exponent) << 23)), t = (m - 1.f) / (m + 1.f);
   Floats series = splat(2.f / 9);
-  UNROLL for (float coefficient : {2.f / 7, 2.f / 5, 2.f / 3, 2.f})
-    series = multiply_add(series, t * t, splat(coefficient));
+  UNROLL for (float coefficient : {2.f / 7, 2.f / 5, 2.f / 3, 2.f}) series =
+      multiply_add(series, t * t, splat(coefficient));
   return multiply_add(to_floats(exponent), splat(0.69314718f), series * t);
 }
 

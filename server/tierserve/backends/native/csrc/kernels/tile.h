@@ -22,29 +22,33 @@ struct Cursor {
     left += pace;
     right += pace;
   }
+
+  // Into L2, as what lies ahead is often larger than L1.
+  INLINE void prefetch() {
+    __builtin_prefetch(left, 0, 2);
+    __builtin_prefetch(right, 0, 2);
+    advance();
+  }
 };
 
 template <class F, int rows>
 struct Tile {
   typename F::Sum sums[rows][2];
 
-  INLINE Tile() {
-    UNROLL for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = typename F::Sum{};
-  }
+  INLINE Tile() { UNROLL for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = typename F::Sum{}; }
 
-  // Takes `inputs` values from each row of x, which are kGroupInputs apart. Meanwhile it prefetches what
-  // will be read next, so that memory and arithmetic are busy at the same time.
-  INLINE void accumulate(const typename F::Input* x, int inputs, Cursor& weights, Cursor& ahead) {
+  // Takes `inputs` values from each row of x, which are kGroupInputs apart. With each word it calls `prefetch`,
+  // so that memory and arithmetic are busy at the same time.
+  template <class Prefetch>
+  INLINE void accumulate(const typename F::Input* x, int inputs, Cursor& weights, const Prefetch& prefetch) {
     _Pragma("GCC unroll 1") for (const auto* end = x + inputs; x < end; x += F::kDepth) {
       const Words left = read<Words>(weights.left), right = read<Words>(weights.right);
-      __builtin_prefetch(ahead.left, 0, 2);
-      __builtin_prefetch(ahead.right, 0, 2);
+      prefetch();
       UNROLL for (int row = 0; row < rows; row++) {
         sums[row][0] = F::dot(sums[row][0], left, x + row * kGroupInputs);
         sums[row][1] = F::dot(sums[row][1], right, x + row * kGroupInputs);
       }
       weights.advance();
-      ahead.advance();
     }
   }
 
