@@ -143,6 +143,12 @@ def test_a_hopeless_request_drags_nobody_down():
     assert hopeless.tier_tokens == {"low": 8}
 
 
+def test_an_old_backlog_does_not_block_a_fresh_budget():
+    backlog = [Call(0, 1000, 1)] * 40
+    *_, fresh = drive(simulator(), [*backlog, Call(35, 16, 16, {"latency_budget_ms": 1000})])
+    assert fresh.kept
+
+
 def test_reject_keeps_its_promises_under_a_flood():
     calls = with_fields(poisson(500, 100, 64, 32), latency_budget_ms=2 * alone("max"), on_budget_miss="reject")
     accepted = [result for result in drive(simulator(), calls) if result.status == "ok"]

@@ -43,13 +43,14 @@ class Roster:
             return
         reading = [s for s in self.running if s.computed < s.prompt_length]
         readers = {s.prefix.digests[-1]: s for s in reading}
+        backlogged = False
         for sequence in self.waiting[:]:
+            if not sequence.guarded:
+                ahead = (s.prompt_length - s.computed for s in reading if s.priority <= sequence.priority)
+                if backlogged := backlogged or sum(ahead) >= self._prompt_backlog:
+                    continue
             if sequence.awaited >= 0 or self._about_to_cache(readers.get(sequence.prefix.digests[-1]), sequence):
                 continue  # the first was preempted with a token in flight, which its digests need
-            if not sequence.guarded:
-                backlog = sum(s.prompt_length - s.computed for s in reading if s.priority <= sequence.priority)
-                if backlog >= self._prompt_backlog:
-                    return
             if not self._start(sequence, self.cached_tokens(sequence, sequence.tier), now):
                 return
             reading.append(sequence)
