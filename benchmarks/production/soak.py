@@ -62,7 +62,12 @@ def run(options: Options) -> list[Figure]:
         *(Figure(fault, seen[fault], at_most=0) for fault in ("5xx", "hung", "cut off", "wrong status")),
         *idle_figures(after),
         Figure("memory after warm-up, MB", memory[0] / 1e6),
-        Figure("its greatest change since, %", max(100 * abs(size / memory[0] - 1) for size in memory), at_most=5),
+        Figure("memory at the end, MB", memory[-1] / 1e6),
+        Figure(
+            "memory's greatest change after warm-up, %",
+            max(100 * abs(size / memory[0] - 1) for size in memory),
+            at_most=5,
+        ),
         *(Figure(f"counter: {name}", counted[name], seen[name], seen[name]) for name in COUNTERS),
         Figure("counter: 400s and 404s", _errors(after), seen["malformed"], seen["malformed"]),
         # A client may hang up before its request is read, or just after it is answered.

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import orjson
 
 from tierserve.api import limits
+from tierserve.bench.workload import PLAIN_IDS
 
 WORDS = "once upon a time the little fox saw an old tree and ran home naïve 森 🦊".split()  # noqa: SIM905
 OPENINGS = ("", "", "Tell a story about a kind dragon who lives by the sea and is afraid of the water. ")
@@ -80,16 +81,14 @@ def _abandoned(rng: random.Random, tier: str) -> Errand:
 
 
 def _good(rng: random.Random, tiers: list[str]) -> Errand:
-    route, body = rng.choice(
-        [
-            ("chat/completions", {"messages": [{"role": "user", "content": _text(rng)}]}),
-            ("completions", {"prompt": _text(rng)}),
-            ("completions", {"prompt": [_text(rng), _text(rng)]}),
-            ("completions", {"prompt": _text(rng), "echo": True, "logprobs": 3}),
-            ("completions", {"prompt": rng.choices(range(32, 240), k=rng.randint(1, 60))}),
-        ]
-    )
-    fields: dict[str, Any] = {**body, "max_tokens": rng.randint(1, 24), "seed": rng.getrandbits(32)}
+    inputs: list[dict[str, Any]] = [
+        {"messages": [{"role": "user", "content": _text(rng)}]},
+        {"prompt": _text(rng)},
+        {"prompt": [_text(rng), _text(rng)]},
+        {"prompt": _text(rng), "echo": True, "logprobs": 3},
+        {"prompt": rng.choices(PLAIN_IDS, k=rng.randint(1, 60))},
+    ]
+    fields = rng.choice(inputs) | {"max_tokens": rng.randint(1, 24), "seed": rng.getrandbits(32)}
     if rng.random() < 0.5:
         fields["tier"] = rng.choice(tiers)
     else:
@@ -102,4 +101,4 @@ def _good(rng: random.Random, tiers: list[str]) -> Errand:
     if "response_format" in fields:  # a grammar decides when its text ends
         fields.pop("ignore_eos", None)
         fields.pop("stop", None)
-    return Errand("good", route, orjson.dumps(fields))
+    return Errand("good", "chat/completions" if "messages" in fields else "completions", orjson.dumps(fields))

@@ -1,9 +1,10 @@
 """What the trials share: their options, their figures, and ways to look at a server."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import repeat
+from operator import ge, le
 from typing import NamedTuple
 
 import numpy as np
@@ -46,16 +47,16 @@ class Figure(NamedTuple):
 
     @property
     def met(self) -> bool | None:
-        if self.at_least is None and self.at_most is None:
-            return None
-        return (self.at_least is None or self.value >= self.at_least) and (
-            self.at_most is None or self.value <= self.at_most
-        )
+        checks = [compare(self.value, bound) for compare, bound in self._bounds()]
+        return all(checks) if checks else None
 
     def __str__(self) -> str:
         verdict = {True: "ok", False: "MISSED", None: ""}[self.met]
-        bounds = [f"{sign} {bound:g}" for sign, bound in zip((">=", "<="), self[2:], strict=True) if bound is not None]
-        return f"  {self.name:<58}{round(self.value, 2):>10g}  {' and '.join(bounds):<22}{verdict}".rstrip()
+        target = ", ".join(f"{'>=' if compare is ge else '<='} {bound:,}" for compare, bound in self._bounds())
+        return f"  {self.name:<52}{round(self.value, 2):>12,.10g}  {verdict:<8}{target}".rstrip()
+
+    def _bounds(self) -> list[tuple[Callable[[float, float], bool], float]]:
+        return [(compare, bound) for compare, bound in ((ge, self.at_least), (le, self.at_most)) if bound is not None]
 
 
 def total(metrics: Mapping[str, float], name: str, **labels: str) -> float:

@@ -1,0 +1,47 @@
+"""The production trials at a small size. Only what holds on any machine is checked, so nothing that is timed."""
+
+import pytest
+
+from benchmarks.production import overload, restart, soak, streams
+from benchmarks.production.trial import Figure, Options
+from tests.serving import SHELL
+
+FLAGS = ["--threads", "1", "--no-calibrate"]
+
+
+def missed(figures, but=()):
+    return [str(figure) for figure in figures if figure.met is False and not figure.name.startswith(but)]
+
+
+def test_the_counters_equal_the_totals_of_mixed_clients():
+    assert missed(soak.run(Options(SHELL, FLAGS, scale=0.02)), but="memory") == []
+
+
+def test_overload_brings_only_answers_and_refusals():
+    figures = overload.run(Options(SHELL, FLAGS, scale=0.005))
+    assert missed(figures, but=("their budgets", "/health", "/metrics", "normal latency")) == []
+
+
+def test_many_streams_all_finish():
+    assert missed(streams.run(Options(SHELL, FLAGS, scale=0.05)), but="most streams") == []
+
+
+def test_no_request_fails_in_a_rolling_restart(program):
+    program("haproxy")
+    assert missed(restart.run(Options(SHELL, FLAGS, scale=0.1)), but=("budgets kept", "new replicas")) == []
+
+
+@pytest.mark.parametrize(
+    ("figure", "met"),
+    [
+        (Figure("no target", 1), None),
+        (Figure("faults", 0, at_most=0), True),
+        (Figure("faults", 1, at_most=0), False),
+        (Figure("kept", 94.99, at_least=95), False),
+        (Figure("exact", 3, 3, 3), True),
+        (Figure("exact", 4, 3, 3), False),
+        (Figure("undefined", float("nan"), at_most=5), False),
+    ],
+)
+def test_a_figure_is_judged_by_its_bounds(figure, met):
+    assert figure.met is met
