@@ -6,7 +6,7 @@ import { answerLength, leadIn, promptBody } from "./prompt.js";
 import { forecastMs, tierMix } from "./tiers.js";
 
 const [slider, field] = [byId("budget-slider"), byId("budget-ms")];
-let chosen = false; // until the visitor picks a budget, it follows the forecasts
+let chosen = false; // until a budget is picked or used, it follows the forecasts
 
 function setBudget(ms) {
   field.value = Math.max(1, Math.round(ms));
@@ -14,8 +14,14 @@ function setBudget(ms) {
 }
 
 export function linkBudgetControls() {
-  slider.oninput = () => ((chosen = true), setBudget(slider.valueAsNumber));
-  field.oninput = () => ((chosen = true), (slider.value = field.value));
+  slider.oninput = () => {
+    chosen = true;
+    setBudget(slider.valueAsNumber);
+  };
+  field.oninput = () => {
+    chosen = true;
+    slider.value = field.value;
+  };
 }
 
 // Spreads the slider around what the tiers need, and proposes a budget that the top one cannot keep alone.
@@ -25,12 +31,13 @@ export function fitBudget(tiers) {
   const [fast, slow] = [forecastMs(low, tokens), forecastMs(top, tokens)];
   byId("budget-hint").textContent = `${low.name} needs about ${rounded(fast)} ms, ${top.name} ${rounded(slow)} ms`;
   Object.assign(slider, { min: fast / 2, max: 2 * slow + 1 });
-  setBudget(chosen ? field.valueAsNumber : (fast + 2 * slow) / 3);
+  if (!chosen) setBudget((fast + 2 * slow) / 3);
   slider.value = field.value;
 }
 
 export async function writeOnBudget(tiers, signal) {
   const budget = field.valueAsNumber;
+  chosen = true;
   const body = promptBody();
   const answer = byId("answer");
   answer.replaceChildren(leadIn(body.prompt));
@@ -51,5 +58,6 @@ export async function writeOnBudget(tiers, signal) {
 
 function showMix(mix) {
   byId("shares").replaceChildren(...mix.map(({ tier, share }) => sized(tinted(element("div"), tier), share)));
-  byId("segments").replaceChildren(...mix.map(({ tier, tokens }) => tinted(element("li", "", `${tier.name} ${tokens}`), tier)));
+  const entries = mix.map(({ tier, tokens }) => tinted(element("li", "", `${tier.name}: ${tokens} tokens`), tier));
+  byId("segments").replaceChildren(...entries);
 }

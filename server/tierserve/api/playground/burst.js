@@ -8,8 +8,8 @@ import { forecastMs, tierMix } from "./tiers.js";
 const LARGEST_WAVE = 128;
 const MOST_RISING_WAVES = 10;
 const LONGEST_RISE_MS = 10_000;
-const SHORTEST_BUDGET_MS = 150; // any shorter, and a hiccup of the machine outweighs the choice of tier
-const SHORTEST_WAVE_MS = 250; // slow enough to follow by eye
+const SHORTEST_BUDGET_MS = 250; // any shorter, and a hiccup of the machine outweighs the choice of tier
+const SHORTEST_WAVE_MS = 300; // slow enough to follow by eye
 
 // Long prompts and short answers: on a small model, that is where the tiers' costs differ most.
 function plan(tiers, context) {

@@ -2,8 +2,6 @@
 
 import { byId, element, rounded, sized, tinted } from "./dom.js";
 
-const FEWEST_COLUMNS = 12;
-
 export function showLegend(tiers) {
   byId("burst-legend").replaceChildren(...tiers.map((tier) => tinted(element("li", "", tier.name), tier)).reverse());
 }
@@ -11,7 +9,6 @@ export function showLegend(tiers) {
 export function drawWaves(waves, budgetMs) {
   const largest = Math.max(...waves.map((wave) => wave.size));
   byId("deadline").textContent = `budget ${rounded(budgetMs)} ms`;
-  byId("waves").style.setProperty("--columns", Math.max(waves.length, FEWEST_COLUMNS));
   byId("waves").replaceChildren(...waves.map((wave) => column(wave, largest, budgetMs)));
 }
 
