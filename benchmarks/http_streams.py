@@ -9,7 +9,10 @@ import json
 import random
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from http.client import HTTPConnection
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -56,16 +59,14 @@ class Client(asyncio.Protocol):
         self.transport.write(head + body)
 
 
-async def scrape(port: int, seconds: float) -> list[float]:
-    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+def scrape(port: int, seconds: float) -> list[float]:
+    connection = HTTPConnection("127.0.0.1", port)
     times, end = [], time.monotonic() + seconds
     while (began := time.monotonic()) < end:
-        writer.write(b"GET /metrics HTTP/1.1\r\nhost: localhost\r\n\r\n")
-        head = await reader.readuntil(b"\r\n\r\n")
-        await reader.readexactly(int(head.split(b"content-length: ")[1].split()[0]))
+        connection.request("GET", "/metrics")
+        connection.getresponse().read()
         times.append(time.monotonic() - began)
-        await asyncio.sleep(SCRAPE_INTERVAL)
-    writer.close()
+        time.sleep(SCRAPE_INTERVAL)
     return times
 
 
@@ -83,8 +84,9 @@ async def measure(server: Server, count: int, step: float, seconds: float) -> di
         return [time.monotonic(), sum(client.received for client in clients), sum(server.process.cpu_times()[:2])]
 
     before = totals()
-    scrapes = await scrape(server.port, seconds)
-    elapsed, tokens, cpu = np.subtract(totals(), before)
+    with ProcessPoolExecutor(1, get_context("spawn")) as scraper:  # apart from the clients, as a gateway is
+        scrapes = await loop.run_in_executor(scraper, scrape, server.port, seconds)
+        elapsed, tokens, cpu = np.subtract(totals(), before).tolist()
     for client in clients:
         client.transport.abort()
     if any(client.faults for client in clients):

@@ -31,6 +31,7 @@ class StandIn:
         self.tiers, self.step_seconds = tiers, step_seconds
         self.running: dict[int, Echoing] = {}
         self.report = Report()
+        self.done = 0.0
 
     @property
     def busy(self) -> bool:
@@ -45,10 +46,10 @@ class StandIn:
             self.report.endings.append(Ending(request, "aborted", state.tier))
 
     def step(self) -> Report:
-        done = time.monotonic() + self.step_seconds
+        self.done = max(self.done + self.step_seconds, time.monotonic())  # a GPU works while the last step is sent
         for state in list(self.running.values()):
             self.advance(state)
-        time.sleep(max(done - time.monotonic(), 0))
+        time.sleep(max(self.done - time.monotonic(), 0))
         report, self.report = self.report, Report()
         report.steps = 1
         return report

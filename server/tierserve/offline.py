@@ -79,7 +79,7 @@ class LLM:
         return [
             Completion(
                 text=answer.text,
-                token_ids=[token.id for token in answer.tokens],
+                token_ids=answer.ids,
                 tier=self.tiers[answer.tier],
                 finish_reason=answer.finish_reason,
             )

@@ -62,3 +62,12 @@ def unread(server, **body):
         head = f"POST {COMPLETIONS} HTTP/1.1\r\nhost: test\r\ncontent-length: {len(content)}\r\n\r\n"
         connection.sendall(head.encode() + content)
         yield connection
+
+
+@contextmanager
+def paused(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()

@@ -20,5 +20,5 @@ def cramped():
 
 @pytest.fixture(scope="session")
 def scripted():
-    with scripted_server() as server:
+    with scripted_server("--engine-timeout", 600) as server:
         yield server

@@ -1,11 +1,25 @@
 """Bad input gets a 4xx that names its cause, and the next request is served."""
 
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
-from tests.api.calls import CHAT, COMPLETIONS, HELLO, VOCAB_SIZE, choice, complete, error
+from tests.api.calls import (
+    CHAT,
+    COMPLETIONS,
+    HELLO,
+    VOCAB_SIZE,
+    choice,
+    complete,
+    error,
+    paused,
+    scripted_server,
+    unread,
+)
+from tests.serving import wait_for
 from tierserve.api import limits
 
 BUDGETS = ("latency_budget_ms", "ttft_budget_ms", "tpot_budget_ms")
@@ -124,6 +138,31 @@ def test_a_body_over_the_limit_with_or_without_a_length(server):
     megabyte = b" " * 2**20
     for content in (megabyte * 9, iter([megabyte] * 9)):
         assert str(limits.MAX_BODY_BYTES) in error(server.http.post(COMPLETIONS, content=content), 413)["message"]
+
+
+def test_headers_that_never_end_are_cut_off(scripted):
+    with socket.create_connection(("127.0.0.1", scripted.http.base_url.port), timeout=60) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nlong: ".ljust(limits.MAX_HEAD_BYTES + 1, b"x"))
+        assert connection.recv(100).startswith(b"HTTP/1.1 400")
+
+
+def test_large_bodies_are_bounded_together_and_small_ones_go_on(scripted):
+    large = {"prompt": "a", "max_tokens": 1, "padding": " " * (limits.MAX_BODY_BYTES - 100)}
+    with ExitStack() as held, paused(scripted.engine):
+
+        def refused_after_one_more():
+            held.enter_context(unread(scripted, **large))
+            return scripted.http.post("/tokenize", json=large).status_code == 429
+
+        wait_for(refused_after_one_more)
+        assert complete(scripted, "/tokenize", prompt="a")["count"] == 1
+    wait_for(lambda: scripted.http.post(COMPLETIONS, json=large).is_success)
+
+
+def test_too_many_logprobs_in_one_response():
+    body = {"n": 128, "max_tokens": 1000, "logprobs": 20}
+    with scripted_server(model="random:shell-119m-285m") as server:
+        assert error(server.http.post(COMPLETIONS, json=body), 400)["param"] == "logprobs"
 
 
 def test_an_unknown_model_is_a_404_that_lists_the_known(server):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from tests.api.calls import COMPLETIONS, choice, error, events, scripted_server, stream, unread
+from tests.api.calls import COMPLETIONS, choice, error, events, paused, scripted_server, stream, unread
 from tests.serving import wait_for
 
 HOG = {"prompt": "a", "tier": "low", "n": 128, "max_tokens": 200, "ignore_eos": True}  # a minute, one at a time
@@ -23,15 +23,6 @@ def has_exited(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
-
-
-@contextmanager
-def paused(process):
-    process.suspend()
-    try:
-        yield
-    finally:
-        process.resume()
 
 
 @pytest.mark.parametrize("streamed", [False, True])

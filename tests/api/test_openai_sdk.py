@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from tests.api.calls import CHAT, HELLO, TIERS, complete, error, stream
+from tests.api.calls import CHAT, COMPLETIONS, HELLO, TIERS, complete, error, stream
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK says so of all plain completions
 
@@ -74,6 +74,24 @@ def test_the_stream_that_load_generators_time(scripted):
 
     chunks = stream(scripted, CHAT, **body, stream_options={"include_usage": True, "continuous_usage_stats": True})
     assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [1, 2, 3, 3]
+
+
+@pytest.mark.parametrize("route", [COMPLETIONS, CHAT])
+def test_plain_chunks_equal_those_that_are_built_in_full(scripted, route):
+    """Asking for token ids takes a stream off its fast path."""
+    awkward = '""\\\n\x00é😀'
+    body = {"prompt": awkward, "messages": [{"role": "user", "content": awkward}], "n": 2, "max_tokens": 20}
+
+    def chunks(**extra):
+        found = stream(scripted, route, **body, **extra, stream_options={"include_usage": True})
+        for chunk in found:
+            del chunk["id"], chunk["created"]
+            for choice in chunk["choices"]:
+                for key in ("token_ids", "prompt_token_ids", "routing"):
+                    choice.pop(key, None)
+        return sorted(found, key=lambda chunk: [choice["index"] for choice in chunk["choices"]])
+
+    assert chunks() == chunks(return_token_ids=True)
 
 
 def test_the_tokenizer_routes(server):

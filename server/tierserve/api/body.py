@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 import orjson
 from starlette.requests import ClientDisconnect, Request
+from starlette.types import Scope
 
-from tierserve.api.errors import ApiError
-from tierserve.api.limits import MAX_BODY_BYTES, MAX_BODY_SECONDS, MAX_NESTING
+from tierserve.api.errors import ApiError, retry_in
+from tierserve.api.limits import MAX_BODY_BYTES, MAX_BODY_SECONDS, MAX_HELD_BYTES, MAX_NESTING
 from tierserve.errors import InvalidRequest
 
 Result = TypeVar("Result")
@@ -19,20 +20,39 @@ LIGHT_BYTES = 2048  # tokenized in about the time that a hop to a thread and bac
 HEAVY_BYTES = 256 * 1024
 
 
-async def read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.", "body_too_large")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(MAX_BODY_SECONDS):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect):
-        raise ApiError(408, f"The body did not arrive whole within {MAX_BODY_SECONDS} s.", "body_timeout") from None
-    return bytes(body)
+class Bodies:
+    """Reads bodies, and bounds the memory of the large ones from their arrival until they are released."""
+
+    def __init__(self) -> None:
+        self._held: dict[int, int] = {}  # by the identity of a request's state
+
+    async def read(self, request: Request) -> bytes:
+        _check_size(int(request.headers.get("content-length", 0)))
+        body = bytearray()
+        try:
+            async with asyncio.timeout(MAX_BODY_SECONDS):
+                async for chunk in request.stream():
+                    body += chunk
+                    self._make_room(request.scope, len(body))
+        except (TimeoutError, ClientDisconnect):
+            raise ApiError(408, f"The body did not arrive whole within {MAX_BODY_SECONDS} s.", "body_timeout") from None
+        return bytes(body)
+
+    def release(self, scope: Scope) -> None:
+        self._held.pop(id(scope["state"]), None)
+
+    def _make_room(self, scope: Scope, size: int) -> None:
+        _check_size(size)
+        if size > HEAVY_BYTES:
+            self._held[id(scope["state"])] = size
+            if sum(self._held.values()) > MAX_HELD_BYTES:
+                message = "Too many large requests are in flight. Try again shortly."
+                raise ApiError(429, message, "too_many_large_bodies", headers=retry_in(1))
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise ApiError(413, f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.", "body_too_large")
 
 
 def parse_json(body: bytes) -> Any:

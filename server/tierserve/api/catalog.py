@@ -13,6 +13,7 @@ from tierserve.api.service import Loaded, service_of
 router = APIRouter(tags=["Server"])
 
 
+@router.head("/health", include_in_schema=False)
 @router.get("/health", **operation(Status))
 async def health(request: Request) -> Response:
     """Whether the engine is alive. It is while it loads, too."""
@@ -20,6 +21,7 @@ async def health(request: Request) -> Response:
     return JSONResponse({"status": "alive"})
 
 
+@router.head("/ready", include_in_schema=False)
 @router.get("/ready", **operation(Status))
 async def ready(request: Request) -> Response:
     """Whether the engine is loaded and calibrated, and the server is not draining."""

@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from tierserve.api.errors import ApiError, as_api_error, refused, retry_in
 from tierserve.api.metrics import Metrics, Outcome
@@ -17,6 +18,7 @@ from tierserve.engine.messages import Ending, EndReason, Forecast, Refusal
 from tierserve.model.spec import Spec
 from tierserve.text.answer import Answer
 
+STREAMS_PER_TURN = 16  # about half a millisecond of writing
 OUTCOMES: dict[EndReason, Outcome] = {
     "stop": "completed",
     "length": "completed",
@@ -35,6 +37,7 @@ class Exchange:
     reason: Reason
     request_id: str
     trace_headers: dict[str, str]
+    streamed: bool
     admitted: bool = False
     error: ApiError | None = None
     changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -51,6 +54,29 @@ class Exchange:
 Observer = Callable[[Exchange, Answer, Outcome], None]
 
 
+class _Rota:
+    """Wakes streams a few in each turn of the event loop, so that new requests and probes get in between.
+
+    A write costs more than the token in it. When streams wait here for longer than a step, each write
+    carries more tokens, and so the loop keeps up with a faster engine.
+    """
+
+    def __init__(self) -> None:
+        self._due: dict[Exchange, None] = {}  # a queue with no repeats
+
+    def add(self, exchange: Exchange) -> None:
+        if not self._due:
+            asyncio.get_running_loop().call_soon(self._wake)
+        self._due[exchange] = None
+
+    def _wake(self) -> None:
+        for exchange in list(islice(self._due, STREAMS_PER_TURN)):
+            del self._due[exchange]
+            exchange.changed.set()
+        if self._due:
+            asyncio.get_running_loop().call_soon(self._wake)
+
+
 class Dispatcher:
     def __init__(
         self, send: Callable[[Submit | Abort], None], spec: Spec, metrics: Metrics, observers: Sequence[Observer]
@@ -60,6 +86,7 @@ class Dispatcher:
         self._spec = spec
         self._metrics = metrics
         self._observers = observers
+        self._rota = _Rota()
         self._open: dict[int, tuple[Exchange, Answer]] = {}
 
     def submit(self, exchange: Exchange) -> None:
@@ -95,10 +122,13 @@ class Dispatcher:
                 exchange, answer = entry
                 metrics.generated[token.tier].value += 1
                 metrics.degraded[token.tier].value += token.degraded
-                exchange.changed.set()
                 if answer.add(token, now):
                     self._send(Abort(token.request))
                     self._finish(exchange, answer, "stop")
+                elif len(answer.ids) == 1:  # budgets are judged on first and last tokens, so those never wait
+                    exchange.changed.set()
+                elif exchange.streamed:
+                    self._rota.add(exchange)
         for ending in report.endings:
             if entry := self._open.get(ending.request):
                 self._end(*entry, ending)
@@ -121,7 +151,7 @@ class Dispatcher:
         exchange.changed.set()
 
     def _end(self, exchange: Exchange, answer: Answer, ending: Ending) -> None:
-        if not answer.tokens:
+        if not answer.ids:
             answer.tier = ending.tier
         self._finish(exchange, answer, ending.reason)
         if error := _failure(answer, ending):

@@ -65,6 +65,7 @@ class Gate:
             await Response(body, error.status, error.headers, "application/json")(scope, receive, send_with_headers)
         finally:
             service.in_flight -= 1
+            service.bodies.release(scope)
 
     def _check_key(self, path: str, headers: Headers) -> None:
         if not self._digests or path in OPEN_PATHS or path.startswith(OPEN_FOLDER):

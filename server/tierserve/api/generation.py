@@ -1,14 +1,15 @@
 """The completions and chat routes."""
 
 import asyncio
-from functools import partial
+import re
 
 from fastapi import APIRouter, Request, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from tierserve.api import documents
-from tierserve.api.body import parse_json, read_body
+from tierserve.api.body import HEAVY_BYTES, parse_json
 from tierserve.api.dispatch import Exchange
+from tierserve.api.planner import Plan
 from tierserve.api.schemas import ChatRequest, CompletionRequest
 from tierserve.api.service import Service, service_of
 from tierserve.api.wire import DONE, ChatWire, CompletionWire, Wire, event
@@ -17,6 +18,7 @@ router = APIRouter(tags=["Generation"])
 
 EVENTS_PER_WRITE = 64  # a reader that has fallen behind catches up in pieces, between other streams' turns
 TRACE_HEADERS = ("traceparent", "tracestate")
+_MAY_HAVE_SCHEMA = re.compile(rb"response_format|\\u00[567]")  # JSON may spell a key with escapes
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -38,13 +40,17 @@ async def chat_completions(request: Request) -> Response:
 
 async def _prepare(request: Request, kind: type[CompletionRequest | ChatRequest], wire: type[Wire]) -> Response:
     service = service_of(request)
-    raw = await read_body(request)  # first, as a reply to a client that is still sending can be lost in a reset
+    raw = await service.bodies.read(request)  # first: a reply to a client that is still sending can be lost
     planner = service.accepting().planner
-    body = await service.lanes.run(len(raw), lambda: kind.read(parse_json(raw)))
-    planning = partial(planner.plan, body, request.headers, request.state.arrival)
-    plan = await service.lanes.run(len(raw), planning, schema=body.response_format is not None)
+
+    def prepare() -> tuple[CompletionRequest | ChatRequest, Plan]:
+        body = kind.read(parse_json(raw))
+        return body, planner.plan(body, request.headers, request.state.arrival)
+
+    body, plan = await service.lanes.run(len(raw), prepare, schema=bool(_MAY_HAVE_SCHEMA.search(raw, 0, HEAVY_BYTES)))
     trace_headers = {name: request.headers[name] for name in TRACE_HEADERS if name in request.headers}
-    return Reply(service, Exchange(*plan, request.state.request_id, trace_headers), wire(body, plan, planner))
+    exchange = Exchange(*plan, request.state.request_id, trace_headers, body.stream)
+    return Reply(service, exchange, wire(body, plan, planner))
 
 
 class Reply(Response):
@@ -56,19 +62,18 @@ class Reply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange, dispatcher = self._exchange, self._service.running().dispatcher
-        streamed = self._wire.body.stream
         gone = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can come
         gone.add_done_callback(lambda _: dispatcher.cancel(exchange))
         dispatcher.submit(exchange)
         try:
-            while not (exchange.error or exchange.over or (streamed and exchange.admitted)):
+            while not (exchange.error or exchange.over or (exchange.streamed and exchange.admitted)):
                 await exchange.change()
             if exchange.error:
                 raise exchange.error
             if gone.done():
                 return
-            if streamed:
-                await self._stream(send, gone)
+            if exchange.streamed:  # in a task of its own, or each token would resume all the framework's frames
+                await asyncio.create_task(self._stream(send, gone))
             else:
                 body = await self._service.lanes.run(self._wire.weight, self._wire.whole)
                 await Response(body, media_type="application/json")(scope, receive, send)

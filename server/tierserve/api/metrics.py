@@ -128,9 +128,9 @@ class Metrics:
             self._queued[tier].observe(answer.prefill.started - answer.request.arrival)
         elif answered:  # cut at its deadline in the queue, yet its usage has the prompt
             self.record_prompt(answer)
-        if answer.tokens:
+        if answer.ids:
             self._first[tier].observe(answer.to_first)
         if answered:
             self._duration[tier].observe(answer.elapsed)
-            if len(answer.tokens) > 1:
-                self._pace[tier].observe((answer.elapsed - answer.to_first) / (len(answer.tokens) - 1))
+            if len(answer.ids) > 1:
+                self._pace[tier].observe((answer.elapsed - answer.to_first) / (len(answer.ids) - 1))

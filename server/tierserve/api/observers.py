@@ -19,7 +19,7 @@ def log_answer(spec: Spec, exchange: Exchange, answer: Answer, outcome: Outcome)
         "tier": spec.tiers[answer.tier].name,
         "reason": exchange.reason,
         "prompt_tokens": len(answer.prompt.ids),
-        "completion_tokens": len(answer.tokens),
+        "completion_tokens": len(answer.ids),
         "ttft_ms": round(answer.to_first * 1000, 1),
         "elapsed_ms": round(answer.elapsed * 1000, 1),
     }
@@ -53,7 +53,7 @@ class Tracer:
             "gen_ai.provider.name": "tierserve",
             "gen_ai.request.id": exchange.request_id,
             "gen_ai.usage.input_tokens": len(answer.prompt.ids),
-            "gen_ai.usage.output_tokens": len(answer.tokens),
+            "gen_ai.usage.output_tokens": len(answer.ids),
             "tierserve.tier": spec.tiers[answer.tier].name,
             "tierserve.reason": exchange.reason,
             "tierserve.outcome": outcome,

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from tierserve.api.limits import MAX_CHOICES
+from tierserve.api.limits import MAX_CHOICES, MAX_LOGPROB_ENTRIES
 from tierserve.api.schemas import ChatRequest, CompletionRequest, Generation
 from tierserve.api.terms import Offer, Reason
 from tierserve.engine.link import Description
@@ -89,6 +89,7 @@ class Planner:
                     tier_logprobs=body.tier_logprobs,
                 )
                 answers.append(Answer(request, prompt, spellings, Stops(stops, keep=body.include_stop_str_in_output)))
+        _check_logprobs(answers, body.tier_logprobs * len(self.model.spec.tiers))
         return Plan(answers, terms.reason)
 
     def _chat(self, body: ChatRequest) -> _Ask:
@@ -169,3 +170,14 @@ def _completion(body: CompletionRequest) -> _Ask:
     single = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
     prompts = cast(list[str] | list[list[int]], [body.prompt] if single else body.prompt)
     return _Ask("prompt", prompts, body.max_tokens, DEFAULT_COMPLETION_TOKENS, body.logprobs, [])
+
+
+def _check_logprobs(answers: list[Answer], tiers: int) -> None:
+    entries = sum(
+        (request.max_tokens + request.score_prompt * len(request.prompt)) * (1 + request.top_logprobs + tiers)
+        for request in (answer.request for answer in answers)
+        if request.top_logprobs is not None
+    )
+    if entries > MAX_LOGPROB_ENTRIES:
+        message = f"The response could hold {entries} log-probabilities; the limit is {MAX_LOGPROB_ENTRIES}."
+        raise InvalidRequest(f"{message} Lower logprobs or max_tokens, or send fewer prompts at once.", "logprobs")

@@ -11,9 +11,11 @@ from contextlib import aclosing, contextmanager
 
 import uvicorn
 import uvloop
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tierserve.api.app import create_app
 from tierserve.api.errors import unavailable
+from tierserve.api.limits import MAX_HEAD_BYTES
 from tierserve.api.service import Loaded, Service, Settings
 from tierserve.engine.link import Description, Update
 from tierserve.engine.process import EngineProcess
@@ -31,6 +33,27 @@ class _Http(uvicorn.Server):
         yield
 
 
+class _Connection(HttpToolsProtocol):
+    """Uvicorn's fast parser would buffer headers without end, before any key is checked."""
+
+    _head_bytes: int | None = None  # while a head is arriving
+
+    def on_message_begin(self) -> None:
+        self._head_bytes = 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+                self.send_400_response(f"The URL and headers are larger than the limit of {MAX_HEAD_BYTES} bytes.")
+
+
 def serve(
     listener: socket.socket, engine: EngineProcess, settings: Settings, on_ready: Callable[[Loaded], None]
 ) -> None:
@@ -43,7 +66,7 @@ async def _serve(
 ) -> None:
     config = uvicorn.Config(
         create_app(service),
-        http="httptools",
+        http=_Connection,
         ws="none",
         lifespan="off",
         log_config=None,

@@ -7,7 +7,7 @@ from functools import partial
 
 from starlette.requests import Request
 
-from tierserve.api.body import Lanes
+from tierserve.api.body import Bodies, Lanes
 from tierserve.api.dispatch import Dispatcher, Observer
 from tierserve.api.errors import unavailable
 from tierserve.api.metrics import Metrics
@@ -44,6 +44,7 @@ class Loaded:
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.bodies = Bodies()
         self.lanes = Lanes()
         self.loaded: Loaded | None = None
         self.failure: str | None = None

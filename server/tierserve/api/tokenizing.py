@@ -7,7 +7,7 @@ import orjson
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from tierserve.api.body import parse_json, read_body
+from tierserve.api.body import parse_json
 from tierserve.api.documents import Text, TokenizerInfo, Tokens, operation
 from tierserve.api.limits import MAX_TOKENIZE_LENGTH
 from tierserve.api.planner import Planner
@@ -47,7 +47,8 @@ async def tokenizer_info(request: Request) -> Response:
 
 
 async def _answer(request: Request, handle: Callable[[Planner, object], dict[str, Any]]) -> Response:
-    service, raw = service_of(request), await read_body(request)
+    service = service_of(request)
+    raw = await service.bodies.read(request)
     planner = service.running().planner
     reply = await service.lanes.run(len(raw), lambda: orjson.dumps(handle(planner, parse_json(raw))))
     return Response(reply, media_type="application/json")

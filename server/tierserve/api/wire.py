@@ -49,9 +49,12 @@ class Wire(ABC):
         }
         self._sent: dict[int, int] = dict.fromkeys(range(len(plan.answers)), 0)  # by choice, until its last chunk
         self._streamed = 0
+        scored = plan.answers[0].request.top_logprobs is not None
+        self._plain = not (scored or body.return_token_ids or body.stream_options.continuous_usage_stats)
+        self._frames: dict[tuple[int, int], tuple[bytes, bytes]] = {}  # by choice and tier
 
     def whole(self) -> bytes:
-        choices = [self._choice(index, 0, len(answer.tokens), True) for index, answer in enumerate(self._answers)]
+        choices = [self._choice(index, 0, len(answer.ids), True) for index, answer in enumerate(self._answers)]
         return orjson.dumps(self._summary(choices))
 
     @property
@@ -60,7 +63,7 @@ class Wire(ABC):
         request = self._answers[0].request
         per_token = 1 if request.top_logprobs is None else 8 * (request.top_logprobs + 1)
         echoed = sum(len(answer.prompt.ids) for answer in self._answers) if self.body.echo else 0
-        return per_token * (echoed + sum(len(answer.tokens) for answer in self._answers))
+        return per_token * (echoed + sum(len(answer.ids) for answer in self._answers))
 
     @property
     def sent_all(self) -> bool:
@@ -71,11 +74,15 @@ class Wire(ABC):
         events: list[bytes] = []
         for index, start in list(self._sent.items()):
             answer = self._answers[index]
-            known = len(answer.tokens)
+            known = len(answer.ids)
             self._sent[index] = stop = min(known, start + most - len(events))
             last = answer.end is not None and stop == known
             for position in range(start, stop):
-                events.append(self._chunk(index, position, position + 1, last and position + 1 == stop))
+                closing = last and position + 1 == stop
+                if self._plain and position and not closing:
+                    events.append(self._framed(index, answer.tiers[position], answer.texts[position]))
+                else:
+                    events.append(self._chunk(index, position, position + 1, closing))
             if last:
                 del self._sent[index]
                 if start == stop:
@@ -89,14 +96,25 @@ class Wire(ABC):
 
     def _summary(self, choices: list[Json]) -> Json:
         tier = self._tiers[min(answer.tier for answer in self._answers)]
-        written = sum(len(answer.tokens) for answer in self._answers)
+        written = sum(len(answer.ids) for answer in self._answers)
         return {**self._head, "tier": tier, "choices": choices, "usage": self._usage(written)}
 
     def _chunk(self, index: int, start: int, stop: int, last: bool) -> bytes:
-        answer, options = self._answers[index], self.body.stream_options
-        tier = answer.tokens[start].tier if stop > start else answer.tier
-        chunk = {**self._head, "tier": self._tiers[tier], "choices": [self._choice(index, start, stop, last)]}
+        answer = self._answers[index]
         self._streamed += stop - start
+        tier = answer.tiers[start] if stop > start else answer.tier
+        return self._event(tier, self._choice(index, start, stop, last))
+
+    def _framed(self, index: int, tier: int, text: str) -> bytes:
+        """What `_chunk` gives in the middle of a plain stream, where events differ only in their text."""
+        if (index, tier) not in self._frames:
+            before, _, after = self._event(tier, self._choice(index, 1, 1, False)).rpartition(b'""')
+            self._frames[index, tier] = before, after
+        return orjson.dumps(text).join(self._frames[index, tier])
+
+    def _event(self, tier: int, choice: Json) -> bytes:
+        options = self.body.stream_options
+        chunk = {**self._head, "tier": self._tiers[tier], "choices": [choice]}
         if options.include_usage:
             chunk["usage"] = self._usage(self._streamed) if options.continuous_usage_stats else None
         return event(chunk)
@@ -117,7 +135,7 @@ class Wire(ABC):
         choice["index"] = index
         choice["finish_reason"] = answer.finish_reason if last else None
         if self.body.return_token_ids:
-            choice["token_ids"] = [token.id for token in answer.tokens[start:stop]]
+            choice["token_ids"] = answer.ids[start:stop]
             if start == 0:
                 choice["prompt_token_ids"] = answer.prompt.ids
         if self.body.tier_logprobs:
@@ -133,7 +151,7 @@ class Wire(ABC):
         return choice
 
     def _scored(self, answer: Answer, start: int, stop: int) -> Scored:
-        scored: Scored = [(token.id, token.score) for token in answer.tokens[start:stop]]
+        scored: Scored = list(zip(answer.ids[start:stop], answer.scores[start:stop], strict=True))
         if not (self.body.echo and start == 0):
             return scored
         ids = answer.prompt.ids

@@ -2,10 +2,10 @@
 
 import pickle
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from tierserve.engine.messages import Admission, Forecast, Load, Refusal, Report, Request
+from tierserve.engine.messages import Admission, Forecast, Load, Refusal, Report, Request, Token
 from tierserve.model.model import Vocabulary
 from tierserve.model.spec import Spec
 
@@ -47,6 +47,17 @@ class Update:
     verdicts: list[tuple[int, Verdict]] = field(default_factory=list)  # by the id of a submission's first request
     report: Report = field(default_factory=Report)
     forecasts: list[Forecast] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Tokens travel as columns: pickle would call into Python for each one, between two steps."""
+        columns = list(zip(*self.report.tokens, strict=True))
+        return _rebuild, (self.load, self.verdicts, replace(self.report, tokens=[]), self.forecasts, columns)
+
+
+def _rebuild(*parts: Any) -> Update:
+    update = Update(*parts[:-1])
+    update.report.tokens = list(map(Token._make, zip(*parts[-1], strict=True)))
+    return update
 
 
 def frame(message: object) -> bytes:

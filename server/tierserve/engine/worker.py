@@ -1,6 +1,5 @@
 """The engine's own process: take commands, step, report. `process.py` starts it."""
 
-import gc
 import logging
 import os
 import pickle
@@ -14,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn, Protocol
 
+from tierserve.engine.collector import calm_collector
 from tierserve.engine.link import Abort, Description, Frames, Submit, Update, Verdict, frame
 from tierserve.engine.messages import Admission, Forecast, Load, Refusal, Report, Request
 from tierserve.errors import InvalidRequest, TierserveError
@@ -97,7 +97,7 @@ def main() -> None:
     with suppress(ConnectionError):
         try:
             engine, description = launch()
-            gc.freeze()  # or each full collection walks all of torch in the middle of a step
+            calm_collector()
             link.sendall(frame(description) + frame(Update(engine.load(), forecasts=engine.forecasts())))
             run(engine, link)
         except TierserveError as error:

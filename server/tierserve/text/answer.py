@@ -3,13 +3,14 @@
 from itertools import groupby
 from typing import Literal
 
-from tierserve.engine.messages import EndReason, Prefill, Request, Token
+from tierserve.engine.messages import EndReason, Prefill, Request, Score, Token
 from tierserve.text.prompt import Prompt
 from tierserve.text.stream import Characters, Stops
 
 
 class Answer:
-    """`tokens`, `texts` and `offsets` run in parallel and only grow, so a reader keeps just an index.
+    """The lists have an entry for each token and only grow, so a reader keeps just an index. They are columns
+    because an object for each token would keep the garbage collector busy.
 
     A token's text is what it released, which may lag behind it. `tail` is what was still held at the end.
     """
@@ -20,7 +21,9 @@ class Answer:
         self.tier = request.max_tier  # where it was last seen
         self.predicted = 0.0
         self.prefill: Prefill | None = None
-        self.tokens: list[Token] = []
+        self.ids: list[int] = []
+        self.tiers: list[int] = []
+        self.scores: list[Score | None] = []
         self.texts: list[str] = []
         self.offsets: list[int] = []
         self.tail = ""
@@ -37,19 +40,21 @@ class Answer:
 
     def add(self, token: Token, now: float) -> bool:
         """Returns whether the token completed a stop string, of which the engine knows nothing."""
-        if not self.tokens:
+        if not self.ids:
             self.to_first = now - self.request.arrival
-        self.tokens.append(token)
+        self.ids.append(token.id)
+        self.tiers.append(token.tier)
+        self.scores.append(token.score)
         self.tier = token.tier
         text, offset = self._characters.push(b"" if token.id in self.request.stop_ids else self._spellings[token.id])
-        self.texts.append(self._stops.push(text, armed=len(self.tokens) >= self.request.min_tokens))
+        self.texts.append(self._stops.push(text, armed=len(self.ids) >= self.request.min_tokens))
         self.offsets.append(offset)
         return self._stops.found
 
     def finish(self, end: EndReason, now: float) -> None:
         self.end = end
         self.elapsed = now - self.request.arrival
-        if not self.tokens:
+        if not self.ids:
             self.to_first = self.elapsed
         if not self._stops.found:
             self.tail = self._stops.held + self._characters.rest()
@@ -65,12 +70,12 @@ class Answer:
     @property
     def budget_met(self) -> bool | None:
         budget = self.request.budget
-        return budget.met(self.to_first, self.elapsed, len(self.tokens)) if budget else None
+        return budget.met(self.to_first, self.elapsed, len(self.ids)) if budget else None
 
     @property
     def segments(self) -> list[tuple[int, int]]:
         """Each run of tokens that one tier wrote, as the tier and the count."""
-        return [(tier, len(list(run))) for tier, run in groupby(token.tier for token in self.tokens)]
+        return [(tier, len(list(run))) for tier, run in groupby(self.tiers)]
 
     @property
     def usage(self) -> tuple[int, int]:
