@@ -41,6 +41,23 @@ def test_the_shortcuts_agree_with_the_whole_sum(latency):
     assert latency.single_step(4, 100) == pytest.approx(latency.seconds(latency.work(runs[0])))
 
 
+def test_long_spells_of_one_kind_of_step_teach_the_fit_and_not_only_the_speed(latency):
+    decode, prefill = latency.work((4, 100, 1)), latency.work((4, 0, 100))
+    real = [(decode, 1.6 * latency.seconds(decode), 100), (prefill, 0.7 * latency.seconds(prefill), 10)]
+    for work, seconds, steps in real * 4:
+        for _ in range(steps):
+            latency.observe(work, seconds, 0.0)
+    assert latency.seconds(decode) == pytest.approx(real[0][1], rel=0.15)
+
+
+def test_short_steps_that_lose_time_slices_count_in_full(latency):
+    work = latency.work((0, 0, 1))
+    usual = latency.seconds(work)
+    for step in range(400):
+        latency.observe(work, usual + 0.05 * (step % 5 == 0), 0.0)
+    assert latency.seconds(work) == pytest.approx(usual + 0.01, rel=0.2)
+
+
 def test_one_stall_is_soon_forgotten(latency):
     work = latency.work((4, 0, 1))
     usual = latency.seconds(work)

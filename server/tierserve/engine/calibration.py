@@ -15,7 +15,7 @@ from tierserve.routing.latency import LatencyModel, Shape
 Runs = list[tuple[int, int, int]]  # tier, start, length
 SECONDS_PER_CASE = 0.1
 MAX_REPEATS = 5
-SLOW_STEP = 0.5  # seconds, past which no larger case is tried
+SLOW_STEP = 0.3  # seconds, past which no larger case is tried
 
 
 def shape_of(network: Network) -> Shape:
@@ -32,11 +32,11 @@ def shape_of(network: Network) -> Shape:
 
 def calibrate(latency: LatencyModel, backend: Backend, spec: Spec) -> None:
     samples = []
-    _time(backend, spec, [(len(spec.tiers) - 1, 0, 1)])  # the first step pays for page faults
     for runs in _cases(backend, spec):
-        times = [_time(backend, spec, runs)]
-        while len(times) < MAX_REPEATS and sum(times) < SECONDS_PER_CASE:
+        times = list[float]()
+        while len(times) < 2 or (len(times) < MAX_REPEATS and sum(times) < SECONDS_PER_CASE):
             times.append(_time(backend, spec, runs))
+        # The lower median, since a first try may pay for page faults.
         samples.append((latency.work(*runs), sorted(times)[(len(times) - 1) // 2]))
         if min(times) > SLOW_STEP and len(samples) > 3:
             break

@@ -15,8 +15,6 @@ from tierserve.model.describe import describe
 from tierserve.model.model import Model
 from tierserve.routing.latency import LatencyModel
 
-CALLER_PAUSE = 0.005  # seconds between steps that still count as the price of a step
-
 
 class Engine:
     """Synchronous: call `step` while it is `busy`, and `submit` and `abort` in between."""
@@ -37,7 +35,7 @@ class Engine:
         self.overlap = setup.device.type == "cuda"  # launch a step before reading the last
         self._executor = Executor(model, backend, self.scheduler.cache, config.max_running)
         self._flight: Flight | None = None
-        self._began = self._collected = 0.0
+        self._began: float | None = None  # a step's price includes the caller's time since the last
 
     @property
     def busy(self) -> bool:
@@ -54,8 +52,7 @@ class Engine:
 
     def step(self) -> Report:
         now, previous = time.monotonic(), self._flight
-        if previous is None:
-            self._began = self._collected if now - self._collected < CALLER_PAUSE else now
+        self._began = self._began or now
         flight, can_run_ahead = None, False
         if plan := self.scheduler.plan(now):
             plan.work.stalled = self.overlap and previous is None
@@ -65,6 +62,8 @@ class Engine:
         for landing in (previous, flight):
             if landing is not None and landing is not self._flight:
                 self._land(landing)
+        if not (plan and self.busy):
+            self._began = None
         return self.scheduler.take_report()
 
     def load(self) -> Load:
@@ -78,8 +77,8 @@ class Engine:
 
     def _land(self, flight: Flight) -> None:
         results = self._executor.collect(flight)
-        self._collected = time.monotonic()
-        if not flight.plan.probing:
-            self.latency.observe(flight.plan.work, self._collected - self._began, self._collected)
-        self._began = self._collected
-        self.scheduler.record(flight.plan, results, self._collected)
+        now = time.monotonic()
+        if self._began and not flight.plan.probing:
+            self.latency.observe(flight.plan.work, now - self._began, now)
+        self._began = now
+        self.scheduler.record(flight.plan, results, now)

@@ -17,10 +17,12 @@ Vector = NDArray[np.float64]
 
 KNEES = (0, 4, 12, 48, 192)  # row counts at which a matrix's cost may turn upwards
 SPEED_MEMORY = 0.7  # seconds of steps over which the speed is averaged
+TREND_MEMORY = 15.0  # the same, for the speed that the fit leaves out; a short one would hide the fit's own errors
 IDLE_MEMORY = 5.0  # seconds without steps in which a slowdown is forgotten, or refusals would last for ever
 FIT_MEMORY = 1000  # steps
 REFIT_EVERY = 50  # steps
-OUTLIER = 4.0  # one stalled step counts as no more than this many times its forecast
+OUTLIER = 4.0  # one stalled step counts as no more than this many times its forecast...
+STALL = 0.05  # ...and this many seconds, which is longer than another process's time slice
 CALIBRATION_WEIGHT = 3.0  # in steps
 PRIOR_WEIGHT = 1e-3  # just enough to settle the terms that no step has exercised
 
@@ -49,6 +51,18 @@ class Work:
         return Work(self.rows[:], self.outputs[:], self.runs, self.kv_read, self.kv_pairs, self.stalled)
 
 
+@dataclass(slots=True)
+class _Ratio:
+    """Real time over expected time, in the last `memory` seconds of steps."""
+
+    memory: float
+    value: float = 1.0
+
+    def add(self, real: float, expected: float) -> None:
+        weight = 1 - exp(-real / self.memory)
+        self.value = 1 / ((1 - weight) / self.value + weight * expected / real)
+
+
 class LatencyModel:
     def __init__(self, shape: Shape, max_rows: int) -> None:
         self.shape, self.max_rows = shape, max_rows
@@ -62,7 +76,7 @@ class LatencyModel:
         self._anchor = PRIOR_WEIGHT * np.column_stack([np.eye(terms), np.ones(terms)])
         self._recent = np.zeros_like(self._anchor)
         self._samples: list[tuple[Work, float]] = []
-        self._real = self._expected = self._observed_at = 0.0
+        self._speed, self._trend, self._observed_at = _Ratio(SPEED_MEMORY), _Ratio(TREND_MEMORY), 0.0
         shares, count = shape.trunk + shape.readout, self.tier_count
         self._uses: Vector = np.array([[float(tier in tiers) for tiers, _ in shares] for tier in range(count)])
         self._weights: Vector = np.array([float(weights) for _, weights in shares])
@@ -127,25 +141,30 @@ class LatencyModel:
         self._adopt(_non_negative_fit(self._anchor))
 
     def observe(self, work: Work, seconds: float, now: float) -> None:
-        expected = self.seconds(work) / self.slowdown
-        forecast = expected * self.slowdown
-        seconds = min(max(seconds, forecast / OUTLIER), forecast * OUTLIER)
-        kept = exp(-seconds / SPEED_MEMORY)
-        self._real = (self._real or SPEED_MEMORY / 4) * kept + seconds
-        self._expected = (self._expected or SPEED_MEMORY / 4) * kept + expected
-        self.slowdown, self._observed_at = self._real / self._expected, now
-        self._samples.append((work, seconds / self.slowdown))
+        forecast = self.seconds(work)
+        expected, seconds = forecast / self.slowdown, min(seconds, forecast * OUTLIER + STALL)
+        self._speed.add(seconds, expected)
+        self._trend.add(seconds, expected)
+        self.slowdown, self._observed_at = self._speed.value, now
+        self._samples.append((work, min(max(seconds, forecast / OUTLIER), forecast * OUTLIER) / self._trend.value))
         if len(self._samples) == REFIT_EVERY:
-            self._recent = self._recent * (1 - REFIT_EVERY / FIT_MEMORY) + self._equations(self._samples)
-            self._samples.clear()
-            self._adopt(_non_negative_fit(self._anchor + self._recent))
+            self._refit()
 
     def rest(self, now: float) -> None:
         """Notes that no step has run since the last one observed."""
-        if self.slowdown > 1:
-            self.slowdown = 1 + (self.slowdown - 1) * exp((self._observed_at - now) / IDLE_MEMORY)
-            self._expected = self._real / self.slowdown
-        self._observed_at = now
+        for ratio in (self._speed, self._trend):
+            if ratio.value > 1:
+                ratio.value = 1 + (ratio.value - 1) * exp((self._observed_at - now) / IDLE_MEMORY)
+        self.slowdown, self._observed_at = self._speed.value, now
+
+    def _refit(self) -> None:
+        latest = [work for work, _ in self._samples[-REFIT_EVERY // 5 :]]
+        before = sum(map(self.seconds, latest))
+        self._recent = self._recent * (1 - REFIT_EVERY / FIT_MEMORY) + self._equations(self._samples)
+        self._samples.clear()
+        self._adopt(_non_negative_fit(self._anchor + self._recent))
+        # What the fit has taken over from the speed must not count twice.
+        self.slowdown = self._speed.value = self._speed.value * before / sum(map(self.seconds, latest))
 
     def _on_curve(self, rows: Vector) -> Vector:
         last = len(self._curve) - 1
