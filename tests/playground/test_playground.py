@@ -89,15 +89,24 @@ def test_a_budget_is_reported_as_kept_or_missed(browser, server):
         expect(page.locator("#segments")).to_have_text("low: 8 tokens")
 
 
-def test_tokens_take_the_colour_of_their_tier(browser, server):
-    routing = {"elapsed_ms": 9, "budget_met": True, "segments": [{"tier": "max", "tokens": 2}]}
-    pieces = [("max", {"text": "a"}), ("max", {"text": "b"}), ("high", {"text": "c", "routing": routing})]
+@pytest.mark.parametrize("tpot_ms", [0.01, 100], ids=["whole", "streamed"])
+def test_tokens_take_the_colour_of_their_tier(browser, server, tpot_ms):
+    """Only timing decides when a real request moves down, so this reply is written out."""
+    first, rest = (server.http.post("/tokenize", json={"prompt": text}).json()["tokens"] for text in ("é b", "c"))
+    segments = [{"tier": "max", "tokens": len(first)}, {"tier": "high", "tokens": len(rest)}]
+    routing = {"elapsed_ms": 9, "budget_met": True, "segments": segments}
+    pieces = [("max", {"text": "é"}), ("max", {"text": " b"}), ("high", {"text": "c", "routing": routing})]
     stream = "".join(f"data: {json.dumps({'tier': tier, 'choices': [choice]})}\n\n" for tier, choice in pieces)
+    whole = json.dumps({"choices": [{"text": "é bc", "token_ids": first + rest, "routing": routing}]})
+    tiers = server.http.get("/v1/tiers").json()
+    for tier in tiers["tiers"]:
+        tier.update(ttft_ms=1, tpot_ms=tpot_ms)
     with visit(browser, server) as page:
-        page.route("**/v1/completions", lambda route: route.fulfill(body=stream))
+        page.route("**/v1/tiers", lambda route: route.fulfill(json=tiers))
+        page.route("**/v1/completions", lambda route: route.fulfill(body=stream if tpot_ms > 1 else whole))
         page.fill("#budget-ms", "10")
         press(page, "budget")
-        expect(page.locator("#answer [data-tier]")).to_have_text(["ab", "c"])
+        expect(page.locator("#answer [data-tier]")).to_have_text(["é b", "c"])
         colours = "spans => spans.map(span => getComputedStyle(span).backgroundColor)"
         assert len(set(page.eval_on_selector_all("#answer span", colours))) == 3  # the prompt has none
 

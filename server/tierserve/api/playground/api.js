@@ -19,12 +19,12 @@ function askForKey(refused) {
 }
 
 // A broken connection rejects with a TypeError, in words that differ by browser and explain little.
-const orLost = (promise) =>
+export const orLost = (promise) =>
   promise.catch((error) => {
     throw error instanceof TypeError ? new Error("The server cannot be reached. Check that it is still running.") : error;
   });
 
-async function request(path, body, signal) {
+export async function request(path, body, signal) {
   for (;;) {
     const key = sessionStorage.getItem(STORED_KEY);
     const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
@@ -40,24 +40,3 @@ async function request(path, body, signal) {
 }
 
 export const fetchJson = async (path, body, signal) => orLost((await request(path, body, signal)).json());
-
-// Calls onText(text, tier name) for each chunk, and resolves to the routing report.
-export async function streamCompletion(body, signal, onText) {
-  const response = await request("v1/completions", { ...body, stream: true }, signal);
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  let routing;
-  for (let read; !(read = await orLost(reader.read())).done; ) {
-    const lines = (rest + read.value).split("\n");
-    rest = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data: {"))) {
-      const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
-      const [choice] = chunk.choices;
-      if (choice?.text) onText(choice.text, chunk.tier);
-      routing = choice?.routing ?? routing;
-    }
-  }
-  if (!routing) throw new Error("The answer was cut off before its end. Try again.");
-  return routing;
-}

@@ -1,9 +1,11 @@
 // One answer on a budget, coloured by the tiers that wrote it.
 
-import { streamCompletion } from "./api.js";
+import { fetchAnswer } from "./answer.js";
 import { byId, element, rounded, sized, tinted, verdict } from "./dom.js";
 import { answerLength, leadIn, promptBody } from "./prompt.js";
 import { forecastMs, tierMix } from "./tiers.js";
+
+const SHORTEST_PROPOSAL_MS = 50; // below this, one hiccup of the machine decides the outcome
 
 const [slider, field] = [byId("budget-slider"), byId("budget-ms")];
 let chosen = false; // until a budget is picked or used, it follows the forecasts
@@ -24,14 +26,14 @@ export function linkBudgetControls() {
   };
 }
 
-// Spreads the slider around what the tiers need, and proposes a budget that the top one cannot keep alone.
+// Spreads the slider around what the tiers need, and proposes a budget that leaves the top one no time to spare.
 export function fitBudget(tiers) {
   const tokens = answerLength() || 1;
   const [low, top] = [tiers[0], tiers.at(-1)];
   const [fast, slow] = [forecastMs(low, tokens), forecastMs(top, tokens)];
-  byId("budget-hint").textContent = `${low.name} needs about ${rounded(fast)} ms, ${top.name} ${rounded(slow)} ms`;
-  Object.assign(slider, { min: fast / 2, max: 2 * slow + 1 });
-  if (!chosen) setBudget((fast + 2 * slow) / 3);
+  byId("budget-hint").textContent = `Forecast: ${rounded(fast)} ms at ${low.name}, ${rounded(slow)} ms at ${top.name}`;
+  Object.assign(slider, { min: fast / 2, max: 2 * Math.max(slow, SHORTEST_PROPOSAL_MS) });
+  if (!chosen) setBudget(Math.max(slow, SHORTEST_PROPOSAL_MS));
   slider.value = field.value;
 }
 
@@ -44,7 +46,7 @@ export async function writeOnBudget(tiers, signal) {
   showMix([]);
   // The answer runs to its full length, since the budget was set for that.
   const own = { ...body, min_tokens: body.max_tokens, latency_budget_ms: budget };
-  const routing = await streamCompletion(own, signal, (text, name) => {
+  const routing = await fetchAnswer(own, forecastMs(tiers.at(-1), body.max_tokens), signal, (text, name) => {
     if (answer.lastChild.dataset.tier !== name) {
       const run = tinted(element("span"), tiers.find((tier) => tier.name === name));
       answer.append(Object.assign(run, { title: name }));

@@ -2,14 +2,14 @@
 
 import { fetchJson } from "./api.js";
 import { drawWaves } from "./chart.js";
-import { verdict } from "./dom.js";
+import { pause, verdict } from "./dom.js";
 import { forecastMs, tierMix } from "./tiers.js";
 
 const LARGEST_WAVE = 128;
 const MOST_RISING_WAVES = 10;
 const LONGEST_RISE_MS = 10_000;
 const SHORTEST_BUDGET_MS = 250; // any shorter, and a hiccup of the machine outweighs the choice of tier
-const SHORTEST_WAVE_MS = 300; // slow enough to follow by eye
+const GAP_MS = 120; // between waves, for the chart to be drawn and seen
 
 // Long prompts and short answers: on a small model, that is where the tiers' costs differ most.
 function plan(tiers, context) {
@@ -25,8 +25,8 @@ const randomPrompt = (length) => Array.from({ length }, () => 32 + Math.floor(20
 async function sendWave(size, { prompt, output, budgetMs }, tiers, signal) {
   const prompts = Array.from({ length: size }, () => randomPrompt(prompt));
   const body = { prompt: prompts, max_tokens: output, temperature: 0, ignore_eos: true, latency_budget_ms: budgetMs };
-  const pace = new Promise((resolve) => setTimeout(resolve, SHORTEST_WAVE_MS));
-  const [{ choices }] = await Promise.all([fetchJson("v1/completions", body, signal), pace]);
+  await pause(GAP_MS);
+  const { choices } = await fetchJson("v1/completions", body, signal);
   const reports = choices.map((choice) => choice.routing);
   return {
     size,
@@ -40,7 +40,7 @@ async function sendWave(size, { prompt, output, budgetMs }, tiers, signal) {
 function nextSize({ size, slowestMs, mix }, { budgetMs }, tiers) {
   const parameters = mix.reduce((sum, { tier, share }) => sum + share * tier.parameters, 0);
   const room = (budgetMs / Math.max(slowestMs, 1)) * (parameters / tiers[0].parameters);
-  return room < 1.45 ? size : Math.min(LARGEST_WAVE, Math.ceil(size * Math.min(2.5, room ** 0.3)));
+  return room < 1.35 ? size : Math.min(LARGEST_WAVE, Math.ceil(size * Math.min(2.5, room ** 0.24)));
 }
 
 export async function burst(tiers, signal, context) {
@@ -59,7 +59,7 @@ export async function burst(tiers, signal, context) {
     if (next === size) break;
     size = next;
   }
-  for (const { size } of waves.slice(0, -1).reverse()) await send(size);
+  for (const { size } of [...waves].reverse()) await send(size);
   return describe(waves, tiers);
 }
 

@@ -1,9 +1,9 @@
 // Every tier's answer, side by side.
 
-import { streamCompletion } from "./api.js";
+import { fetchAnswer } from "./answer.js";
 import { byId, element, rounded, sized, tinted } from "./dom.js";
 import { leadIn, promptBody } from "./prompt.js";
-import { countTokens } from "./tiers.js";
+import { countTokens, forecastMs } from "./tiers.js";
 
 function card(tier) {
   const size = tier.parameters.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 });
@@ -25,12 +25,13 @@ export function showCards(tiers) {
 export async function compare(tiers, signal) {
   const body = promptBody();
   const cards = showCards(tiers);
+  const expectedMs = forecastMs(tiers.at(-1), body.max_tokens);
   const timed = [];
   for (const { tier, text, speed, meter } of cards) {
     text.append(leadIn(body.prompt));
     // The salt keeps a tier from gaining on a prompt that an earlier run left in the cache.
     const own = { ...body, tier: tier.name, cache_salt: `${body.seed} ${tier.name}` };
-    const { segments, elapsed_ms } = await streamCompletion(own, signal, (piece) => text.append(piece));
+    const { segments, elapsed_ms } = await fetchAnswer(own, expectedMs, signal, (piece) => text.append(piece));
     const rate = (1000 * countTokens(segments)) / Math.max(elapsed_ms, 0.1);
     speed.append(element("b", "", rounded(rate)), ` tokens/s · ${rounded(elapsed_ms)} ms`);
     timed.push({ rate, meter });

@@ -20,6 +20,8 @@ export function tinted(target, tier) {
   return target;
 }
 
+export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
 export const rounded = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
 
 export const verdict = (kept, words) => element("b", kept ? "kept" : "missed", words);
