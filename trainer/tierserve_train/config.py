@@ -28,6 +28,7 @@ Beta = Annotated[float, Between(0, 0.999999)]
 class Data:
     batch_size: Count = 32
     seq_len: Count | None = None
+    early_seq_len: Count | None = None
     valid_tokens: Count = 2**19
     text_field: str = "text"
 

@@ -28,7 +28,7 @@ def dry_run(spec: Spec, config: Config, world: World) -> str:
     learner = Learner(probe, replace(config, system=eager), replace(world, rank=0, size=1))
     learner.initialise()
     share = config.data.batch_size / world.size
-    sequences = learner.micro_batch(max(1, int(share)))
+    sequences = learner.micro_batch(max(1, int(share)), seq_len)
     ids = torch.randint(probe.vocab_size, (sequences, seq_len), generator=torch.Generator().manual_seed(0))
 
     kept = _kept_bytes(learner, (ids, ids))

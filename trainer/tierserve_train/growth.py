@@ -23,9 +23,7 @@ def grown_spec(spec: Spec, size: int | None = None) -> Spec:
         raise ModelError(f"A {spec.family} model has no shells: only ShellElastic, StairFormer and Standalone grow.")
     top = spec.supported[-1]
     if spec.trained[-1] != top:
-        raise ModelError(
-            "The widest tier is untrained: `tierserve extract` the top trained tier, and grow that."
-        )
+        raise ModelError("The widest tier is untrained: `tierserve extract` the top trained tier, and grow that.")
     size = size or 2 * top - (0, *spec.supported)[-2]
     if size <= top:
         raise ModelError(f"--size must be above the top tier's, which is {top}.")

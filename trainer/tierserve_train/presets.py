@@ -3,6 +3,7 @@
 from typing import Any
 
 from tierserve.model.presets import PRESETS as PAPER_MODELS
+from tierserve.model.spec import FIVE_TIER_NAMES
 from tierserve_train.config import ConfigError
 from tierserve_train.recipes import Table, merge
 
@@ -70,7 +71,34 @@ def _paper_presets() -> dict[str, Table]:
     return presets
 
 
-PRESETS: dict[str, Table] = {DEFAULT: _DEMO, **_paper_presets()}
+def _small_presets() -> dict[str, Table]:
+    """The paper's smallest scale at a quarter of the width and an eighth of the depth: minutes on two cores."""
+    rest: Table = {
+        "model": {"vocab_size": 1536, "seq_len": 128, "n_layers": 4},
+        "data": {"batch_size": 32, "valid_tokens": 2**17},
+        "schedule": {"steps": 640, "warmup_steps": 32, "decay_start": 512},
+        "system": {"checkpoint_every": 1000, "valid_every": 1000},
+    }
+    presets = {}
+    for name, model in PAPER_MODELS.items():
+        if "119m-285m" in name or name == "standalone-proxy":
+            narrow = model | {key: model[key] // 4 for key in ("base_width", "head_dim", "ffn_hidden")}
+            family = name.partition("-119m")[0]
+            width = f"-d{narrow['base_width']}" if family == "standalone" else ""
+            presets[f"{family}-small{width}"] = _recipe(narrow, rest)
+    # The paper's StairFormer matches the others at its top tier only. The top five of nine stairs match at all five.
+    presets["stairformer-small"]["model"] |= {
+        "base_width": 32,
+        "head_dim": 32,
+        "ffn_hidden": 20,
+        "supported": list(range(1, 10)),
+        "trained": list(range(5, 10)),
+        "tier_names": dict(zip("56789", FIVE_TIER_NAMES, strict=True)),
+    }
+    return presets
+
+
+PRESETS: dict[str, Table] = {DEFAULT: _DEMO, **_small_presets(), **_paper_presets()}
 
 
 def preset(name: object) -> Table:

@@ -22,10 +22,10 @@ def shuffled(index: int, count: int, *key: int) -> int:
     """Entry `index` of a keyed permutation of range(count), with no table: a Feistel network, run until in range."""
     bits = (count.bit_length() + 1) // 2
     while True:
-        left, right = divmod(index, 2**bits)
+        left, right = divmod(index, 1 << bits)
         for turn in range(4):
-            left, right = right, left ^ _noise(*key, turn, right) % 2**bits
-        if (index := left * 2**bits + right) < count:
+            left, right = right, left ^ _noise(*key, turn, right) % (1 << bits)
+        if (index := left << bits | right) < count:
             return index
 
 

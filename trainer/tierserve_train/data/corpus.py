@@ -50,7 +50,9 @@ def open_corpus(folder: Path) -> Corpus:
     if (folder / TOKENS_FILE).stat().st_size != record["tokens"] * dtype.itemsize:
         raise DataError(f"{folder / TOKENS_FILE} is not the size that {RECORD_FILE} says: copy or prepare it again.")
     ids = np.memmap(folder / TOKENS_FILE, dtype, mode="r")
-    return Corpus(ids, read_vocabulary(folder), record["id_limit"], record["bytes"] / len(ids), record["row_length"])
+    row_length = record["row_length"]
+    text_tokens = len(ids) if row_length else len(ids) - 1  # the id that opens a stream is never predicted
+    return Corpus(ids, read_vocabulary(folder), record["id_limit"], record["bytes"] / text_tokens, row_length)
 
 
 def fingerprint(paths: Sequence[Path]) -> list[str]:

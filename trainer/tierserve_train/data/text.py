@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import importlib
+import io
 import json
 import lzma
 import re
@@ -32,11 +33,12 @@ def _optional(module: str) -> Any:
         raise DataError(f"Reading this file needs {module}: install tierserve[train].") from None
 
 
-OPENERS: dict[str, Callable[..., IO[Any]]] = {
-    ".gz": gzip.open,  # type: ignore[dict-item]
-    ".bz2": bz2.open,  # type: ignore[dict-item]
-    ".xz": lzma.open,  # type: ignore[dict-item]
-    ".zst": lambda *arguments, **options: _optional("zstandard").open(*arguments, **options),
+OPENERS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    # Unlike the zstandard package, Arrow notices when a file was cut short.
+    ".zst": lambda path: _optional("pyarrow").input_stream(path, compression="zstd"),
 }
 
 
@@ -57,7 +59,7 @@ def _read_file(path: Path, field: str) -> Iterator[Piece]:
     if kind == ".parquet":
         yield from _parquet(path, field)
         return
-    with (opener or open)(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+    with io.TextIOWrapper(opener(path) if opener else path.open("rb"), "utf-8-sig", "surrogateescape") as file:
         yield from _json_lines(file, path, field) if kind in (".jsonl", ".ndjson", ".json") else _plain(file, path)
 
 

@@ -148,7 +148,7 @@ class Learner:
 
     def _sum_terms(self, batch: Batch, sizes: Sequence[int], gradient_scale: float | None = None) -> Tensor:
         terms = torch.zeros(len(self.spec.tiers), len(TERMS), device=self.world.device)
-        inputs, targets = (part.to(self.world.device).split(self.micro_batch(len(part))) for part in batch)
+        inputs, targets = (part.to(self.world.device).split(self.micro_batch(*part.shape)) for part in batch)
         for micro_batch in zip(inputs, targets, strict=True):
             for together in self.loss.passes(sizes):
                 with self.world.autocast():
@@ -158,10 +158,9 @@ class Learner:
                 terms += sums
         return self.world.total(terms)
 
-    def micro_batch(self, sequences: int) -> int:
+    def micro_batch(self, sequences: int, length: int) -> int:
         """How many sequences go through the model at once. By default, about 16,000 tokens on a GPU."""
         tokens = 2**14 if self.world.device.type == "cuda" else 2**11
-        length = self.config.data.seq_len or self.spec.seq_len
         return min(sequences, self.config.system.micro_batch or max(1, tokens // length))
 
     def _count(self, batch: Batch) -> int:

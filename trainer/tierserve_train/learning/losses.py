@@ -52,7 +52,7 @@ class _ReadoutLoss(torch.autograd.Function):
 
 def readout_loss(features: Tensor, matrix: Tensor, criterion: Criterion) -> tuple[Tensor, Tensor]:
     """The criterion of `features @ matrix.T`, summed over rows: its total, which has a gradient, and its terms."""
-    total, terms = _ReadoutLoss.apply(features, matrix, criterion, torch.is_grad_enabled())
+    total, terms = _ReadoutLoss.apply(features, matrix, criterion, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
     return total, terms
 
 

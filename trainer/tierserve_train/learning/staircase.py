@@ -39,7 +39,8 @@ class _StairProduct(torch.autograd.Function):
 
 def _product(layer: StairLinear, x: Tensor, size: int) -> Tensor:
     dtype = working_dtype(x)
-    y: Tensor = _StairProduct.apply(x.flatten(0, -2).to(dtype), *(row.to(dtype) for row in layer.rows(size)))
+    rows = [row.to(dtype) for row in layer.rows(size)]
+    y: Tensor = _StairProduct.apply(x.flatten(0, -2).to(dtype), *rows)  # type: ignore[no-untyped-call]
     return y.view(*x.shape[:-1], -1)
 
 

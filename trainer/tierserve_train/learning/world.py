@@ -88,9 +88,10 @@ def parallelise(loss: JointLoss, system: System, world: World) -> None:
         if system.compile:
             block.forward = torch.compile(block.forward, dynamic=False)
     if world.size > 1:
+        from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        mesh = distributed.init_device_mesh(world.device.type, (world.size,))
+        mesh = init_device_mesh(world.device.type, (world.size,))
         # Blocks travel in the working type. The embedding does not, so the residual stream stays float32.
         policy = MixedPrecisionPolicy(world.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for block in loss.module.blocks:

@@ -15,7 +15,7 @@ from tierserve.model.spec import Spec
 from tierserve_train import files
 from tierserve_train.config import ConfigError, Schedule
 from tierserve_train.data.batches import Batches
-from tierserve_train.learning.learner import Learner
+from tierserve_train.learning.learner import Batch, Learner
 from tierserve_train.learning.selection import select
 from tierserve_train.learning.world import World
 from tierserve_train.plots import plot_curves
@@ -90,7 +90,7 @@ class _Run:
                 monitor = stack.enter_context(Monitor(self.out, config, done, step_tokens, show_bar=self.talks))
             for step in range(done + 1, config.schedule.steps + 1):
                 if sizes := select(learner.spec, config.objective, config.seed, step):
-                    report = learner.step(step, self.train.for_step(step), sizes)
+                    report = learner.step(step, self._batch(step), sizes)
                     if monitor:
                         monitor.trained(report)
                 # A signal may reach the ranks at different steps, or only one of them.
@@ -108,6 +108,12 @@ class _Run:
                     raise Stopped(f"Stopped and saved at step {step}: run the same command to resume.", *signals[:1])
         assert checkpoint is not None
         return checkpoint
+
+    def _batch(self, step: int) -> Batch:
+        """Until the decay, sequences may be cut into shorter ones: the same tokens, for less attention."""
+        inputs, targets = self.train.for_step(step)
+        early = self.config.data.early_seq_len if step <= self.config.schedule.decay_start else None
+        return (inputs.view(-1, early), targets.view(-1, early)) if early else (inputs, targets)
 
     def _plan(self, done: int) -> str:
         steps, batches, world = self.config.schedule.steps, self.train, self.world
