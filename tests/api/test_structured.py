@@ -1,11 +1,15 @@
 import json
+import time
 
 import pytest
 
 from tests.api.calls import CHAT, COMPLETIONS, HELLO, TIERS, choice, complete, error
+from tests.engine.driving import Transcript, make_engine, request
 from tests.serving import SHELL
 from tierserve.engine.grammar import GrammarError, Grammars
+from tierserve.engine.messages import Sampling
 from tierserve.model.vocabulary import read_vocabulary
+from tierserve.routing.budget import Budget
 from tierserve.text import schema
 
 PET = {
@@ -27,6 +31,22 @@ def test_random_weights_write_what_the_schema_says(server, tier):
         pet = json.loads(answer["message"]["content"])
         assert list(pet) == ["name", "legs"] and pet["name"].islower() and pet["legs"] in (2, 4)
         assert answer["finish_reason"] == "stop"
+
+
+def test_a_schema_holds_across_a_change_of_tier(monkeypatch):
+    engine = make_engine()
+    grammar = schema.Schemas(engine.model.vocabulary, 272).grammar(PET)
+    fields = {"min_tier": 0, "budget": Budget(total=1000), "stop_ids": frozenset([256])}
+    pet = request(b"The pet: ", 4, max_tokens=60, sampling=Sampling(grammar=grammar), **fields)
+    engine.submit([pet])
+    transcript = Transcript(engine)
+    for _ in range(5):
+        transcript.step()
+    clock = time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + 1000)  # the budget is suddenly spent
+    [answer] = transcript.finish([pet])
+    assert answer.tokens[0].tier > answer.tokens[-1].tier
+    assert list(json.loads(bytes(answer.ids[:-1]))) == ["name", "legs"]
 
 
 def test_json_object(server):

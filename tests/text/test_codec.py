@@ -1,6 +1,8 @@
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
+from tierserve.engine import grammar
+from tierserve.errors import InvalidRequest
 from tierserve.model.model import Vocabulary
 from tierserve.text.codec import Codec
 
@@ -43,3 +45,11 @@ def test_spellings_join_to_the_text(make, lead):
     assert codec.decode(ids) == TEXT
     assert codec.name(size - 1).strip() == "<end>"
     assert codec.plain_spellings[size - 1 :] == [b""] * 4
+
+
+@pytest.mark.parametrize(("make", "eos_ids"), [(words, (0,)), (byte_level, ())])
+def test_a_vocabulary_unfit_for_grammars_still_starts(make, eos_ids):
+    vocabulary = Vocabulary(make(), eos_ids, 0)
+    grammar.prepare(vocabulary)
+    with pytest.raises(InvalidRequest, match="this model's tokenizer"):
+        grammar.Grammars(vocabulary, vocabulary.size)

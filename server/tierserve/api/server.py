@@ -100,9 +100,11 @@ async def _serve(
 
 async def _follow(engine: EngineProcess, service: Service, on_ready: Callable[[Loaded], None]) -> None:
     async with aclosing(engine.messages(service.settings.engine_timeout)) as messages:
-        description, first = await anext(messages), await anext(messages)
-        assert isinstance(description, Description) and isinstance(first, Update)
+        description = await anext(messages)
+        assert isinstance(description, Description)
         loaded = await asyncio.to_thread(service.load, description, engine.send)
+        first = await anext(messages)
+        assert isinstance(first, Update)
         loaded.dispatcher.receive(first)
         gc.freeze()
         service.loaded = loaded

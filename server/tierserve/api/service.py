@@ -14,6 +14,7 @@ from tierserve.api.metrics import Metrics
 from tierserve.api.observers import Tracer, log_answer
 from tierserve.api.planner import Planner
 from tierserve.api.terms import Offer
+from tierserve.engine import grammar
 from tierserve.engine.link import Abort, Description, Submit
 from tierserve.routing.budget import Budget
 
@@ -60,6 +61,7 @@ class Service:
         observers: list[Observer] = [partial(log_answer, spec)]
         if self._tracer:
             observers.append(partial(self._tracer.trace_answer, spec))
+        grammar.prepare(model.vocabulary)
         metrics = Metrics(model, offer.name)
         return Loaded(model, Planner(model, offer), metrics, Dispatcher(send, spec, metrics, observers))
 

@@ -17,8 +17,8 @@ from tierserve.api.limits import MAX_BUDGET_MS
 from tierserve.cli.options import Number, OneOf, add_engine_arguments, setting, switch
 from tierserve.engine.config import EngineConfig, Speculate
 from tierserve.engine.launch import Launch
+from tierserve.engine.link import Launcher
 from tierserve.engine.process import EngineProcess
-from tierserve.engine.worker import Launcher
 from tierserve.errors import TierserveError
 from tierserve.logs import configure_logging
 from tierserve.routing.budget import Budget
@@ -127,8 +127,11 @@ def _allow_many_connections() -> None:
 
 def _listen(host: str, port: int) -> socket.socket:
     """Comes before the load, so that a port in use is found at once."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return socket.create_server(
+            (host, port), family=family, dualstack_ipv6=host == "::" and socket.has_dualstack_ipv6()
+        )
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise TierserveError(f"Port {port} is in use. Stop what holds it, or choose another with --port.") from None

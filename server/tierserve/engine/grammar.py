@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache
 from typing import TypeVar
 
@@ -54,10 +55,7 @@ class Grammars:
     """Compiles grammars for one vocabulary, and remembers the latest."""
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
-        try:
-            self._tokenizer = LLTokenizer(vocabulary.tokenizer.to_str(), eos_token=list(vocabulary.eos_ids))
-        except ValueError as error:
-            raise GrammarError(f"Structured output does not work with this model's tokenizer: {error}") from error
+        self._tokenizer = _index(vocabulary)
         self._vocab_size = vocab_size
         self._compiled = lru_cache(maxsize=32)(lambda grammar: _on_deep_stack(lambda: self._compile(grammar)))
 
@@ -79,6 +77,20 @@ class Grammars:
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         _check(matcher)
         return Constraint(matcher, self._vocab_size)
+
+
+def prepare(vocabulary: Vocabulary) -> None:
+    """Indexes the tokens ahead of need. At 50,000 that holds the GIL for a third of a second."""
+    with suppress(GrammarError):
+        _index(vocabulary)
+
+
+@lru_cache(maxsize=1)
+def _index(vocabulary: Vocabulary) -> LLTokenizer:
+    try:
+        return LLTokenizer(vocabulary.tokenizer.to_str(), eos_token=list(vocabulary.eos_ids))
+    except ValueError as error:
+        raise GrammarError(f"Structured output does not work with this model's tokenizer: {error}") from error
 
 
 def _on_deep_stack(work: Callable[[], Result]) -> Result:

@@ -2,8 +2,9 @@
 
 import pickle
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from tierserve.engine.messages import Admission, Forecast, Load, Refusal, Report, Request, Token
 from tierserve.model.model import Vocabulary
@@ -29,6 +30,21 @@ class Description:
     device: str
     threads: int
     instruction_set: str | None = None  # of the native kernels
+
+
+class Stepper(Protocol):
+    """What the worker asks of an engine. The HTTP benchmark and the fault tests bring their own."""
+
+    @property
+    def busy(self) -> bool: ...
+    def submit(self, requests: list[Request]) -> list[Admission] | Refusal: ...
+    def abort(self, request: int, /) -> None: ...
+    def step(self) -> Report: ...
+    def load(self) -> Load: ...
+    def forecasts(self) -> list[Forecast]: ...
+
+
+Launcher = Callable[[], tuple[Stepper, Description]]
 
 
 class Submit(NamedTuple):

@@ -13,8 +13,7 @@ import sys
 from collections.abc import AsyncGenerator, Callable
 from typing import Self
 
-from tierserve.engine.link import Abort, Description, Frames, Submit, Update, frame
-from tierserve.engine.worker import Launcher
+from tierserve.engine.link import Abort, Description, Frames, Launcher, Submit, Update, frame
 from tierserve.errors import TierserveError
 
 WATCH_INTERVAL = 0.25
@@ -64,7 +63,8 @@ class EngineProcess:
                 for message in frames.feed(data):
                     if isinstance(message, TierserveError):
                         raise message
-                    watchdog = watchdog or asyncio.create_task(self._watch(reader, timeout))
+                    if watchdog is None and isinstance(message, Update):  # a load may take any time
+                        watchdog = asyncio.create_task(self._watch(reader, timeout))
                     yield message
         except ConnectionError:
             pass

@@ -9,13 +9,13 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn, Protocol
+from typing import NoReturn
 
+from tierserve.engine import grammar
 from tierserve.engine.collector import calm_collector
-from tierserve.engine.link import Abort, Description, Frames, Submit, Update, Verdict, frame
-from tierserve.engine.messages import Admission, Forecast, Load, Refusal, Report, Request
+from tierserve.engine.link import Abort, Frames, Stepper, Submit, Update, Verdict, frame
+from tierserve.engine.messages import Report, Request
 from tierserve.errors import InvalidRequest, TierserveError
 
 log = logging.getLogger("tierserve.engine")
@@ -23,22 +23,8 @@ log = logging.getLogger("tierserve.engine")
 FORECAST_INTERVAL = 0.2  # also how often an idle engine shows that it is alive
 
 
-class Stepper(Protocol):
-    """What the loop asks of an engine. The HTTP benchmark and the fault tests bring their own."""
-
-    @property
-    def busy(self) -> bool: ...
-    def submit(self, requests: list[Request]) -> list[Admission] | Refusal: ...
-    def abort(self, request: int, /) -> None: ...
-    def step(self) -> Report: ...
-    def load(self) -> Load: ...
-    def forecasts(self) -> list[Forecast]: ...
-
-
-Launcher = Callable[[], tuple[Stepper, Description]]
-
-
 def run(engine: Stepper, link: socket.socket) -> NoReturn:
+    """Ends with a ConnectionError when the parent hangs up."""
     frames = Frames()
     forecast_due = 0.0
     while True:
@@ -94,19 +80,19 @@ def main() -> None:
     set_up, launch = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     set_up()
-    with suppress(ConnectionError):
-        try:
-            engine, description = launch()
+    try:
+        engine, description = launch()
+        with suppress(ConnectionError):
+            link.sendall(frame(description))
+            grammar.prepare(description.vocabulary)
             calm_collector()
-            link.sendall(frame(description) + frame(Update(engine.load(), forecasts=engine.forecasts())))
+            link.sendall(frame(Update(engine.load(), forecasts=engine.forecasts())))
             run(engine, link)
-        except TierserveError as error:
-            link.sendall(frame(TierserveError(str(error))))
-        except ConnectionError:
-            raise
-        except Exception as error:
-            log.exception("The engine failed")
-            link.sendall(frame(TierserveError(f"The engine failed with {type(error).__name__}: see the log.")))
+    except TierserveError as error:
+        link.sendall(frame(TierserveError(str(error))))
+    except Exception as error:
+        log.exception("The engine failed")
+        link.sendall(frame(TierserveError(f"The engine failed with {type(error).__name__}: see the log.")))
 
 
 if __name__ == "__main__":
