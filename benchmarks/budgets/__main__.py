@@ -20,6 +20,7 @@ from tierserve.engine.engine import Engine
 from tierserve.model.source import open_model
 
 TRIALS = ("rates", "low", "overload", "bursts", "background", "autocomplete", "calm")
+RAMP = 600  # the trace starts slowly; past these rows its rate and lengths are near its means
 
 
 @contextmanager
@@ -104,7 +105,7 @@ def main() -> None:
     args = parser.parse_args()
 
     calls = (
-        read_trace(args.trace, prompt_divisor=8, output_divisor=4, limit=args.requests)
+        read_trace(args.trace, prompt_divisor=8, output_divisor=4, skip=RAMP, limit=args.requests)
         if args.trace
         else like_the_trace(args.requests)
     )

@@ -18,8 +18,9 @@ from tierserve.routing.traffic import Traffic
 ENTRY_STRAIN = 0.9  # a tier is entered with more room than it takes to stay, so that noise moves nobody
 STAY_STRAIN = 0.95
 PROMISE_STRAIN = 0.9  # `reject` admits no more than this
+USUAL_STRAIN = 0.8  # where a job under pressure ends up
 LOOKAHEAD = 32  # tokens that an answer of unknown length must be able to write before it has to move
-CAUTION = 0.8  # the share of coming traffic that is planned for; moving down absorbs the rest
+CAUTION = 0.6  # the share of coming traffic that is planned for; moving down absorbs the rest
 MAX_STRETCH = 20.0
 TYPICAL_CONTEXT = 128
 CROWD = 32  # with this many jobs, a forecast is too dear to make for every arrival...
@@ -172,9 +173,9 @@ class Router:
         outlook = Outlook(jobs, self.latency, now, [self.expected_tokens(job) for job in jobs])
         chosen = np.array([tiers.get(job, job.tier) for job in jobs])
         least = outlook.times(np.arange(len(jobs)), chosen).last[len(ahead) :]
-        likely = least * self._stretch(int(chosen[-1]), 1.0)
-        if past_the_late:  # later arrivals will not be let to push it past its deadline
-            likely = np.minimum(likely, np.maximum(least, first.arrival + first.budget.total - now))
+        likely = least * self._stretch(first.floor, 1.0)  # pressure moves everyone down
+        if past_the_late:  # later arrivals are not allowed to push it past its deadline
+            likely = np.minimum(likely, np.maximum(least, USUAL_STRAIN * (first.arrival + first.budget.total - now)))
         return [float(seconds) for seconds in likely]
 
     def _stretch(self, tier: int, share: float) -> float:

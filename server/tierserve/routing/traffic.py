@@ -39,4 +39,4 @@ class Traffic:
 
     def learn_latency(self, real_over_forecast: float) -> None:
         """Tracks the median, which a few stalled requests cannot move."""
-        self.correction *= 1 + LEARNING_RATE / 4 * (1 if real_over_forecast > self.correction else -1)
+        self.correction *= 1 + LEARNING_RATE / 3 * (1 if real_over_forecast > self.correction else -1)
