@@ -69,6 +69,7 @@ def test_another_kind_of_server_gets_no_field_of_ours(stranger, tmp_path):
     [
         (["--api-key", "wrong"], "--api-key"),
         (["--tier", "huge"], "medium"),
+        (["--prompt-tokens", 250], "282 tokens, and the model's context holds 256"),
         (["--burst", 15], "--rate or --trace"),
         (["--plot", "plot.txt"], ".png"),
         (["--json", "no/such/folder.json"], "Cannot write"),

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tierserve.bench.load import model_names, replay, saturate, tier_names
+from tierserve.bench.load import model_contexts, replay, saturate, tier_names
 from tierserve.bench.wire import Target
 from tierserve.bench.workload import Call
 
@@ -26,7 +26,7 @@ def test_any_openai_server_can_be_measured(stranger, stream, prompt_as):
 
 
 def test_a_server_may_have_no_tiers(stranger):
-    assert asyncio.run(model_names(Target(stranger.url))) == ["stranger"]
+    assert asyncio.run(model_contexts(Target(stranger.url))) == {"stranger": None}
     assert asyncio.run(tier_names(Target(stranger.url))) == []
 
 

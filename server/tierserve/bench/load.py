@@ -43,7 +43,7 @@ async def saturate(
     No call starts after `seconds`, so `calls` may be endless.
     """
     pending = iter(calls)
-    results = []
+    results: list[Result] = []
 
     async def client() -> None:
         while time.monotonic() - start < seconds and (call := next(pending, None)):
@@ -72,8 +72,9 @@ async def probe_idle(target: Target, calls: Sequence[Call], repeats: int = 3, **
     )
 
 
-async def model_names(target: Target) -> list[str]:
-    return [model["id"] for model in await _listing(target, "models", "data")]
+async def model_contexts(target: Target) -> dict[str, int | None]:
+    """Each model's name, with its context length if the server tells it."""
+    return {model["id"]: model.get("max_model_len") for model in await _listing(target, "models", "data")]
 
 
 async def tier_names(target: Target) -> list[str]:

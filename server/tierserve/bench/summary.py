@@ -100,7 +100,7 @@ _COLUMNS: dict[str, Callable[[Summary], object]] = {
     "TPOT ms": lambda s: _ms(s.per_token_p50),
     "forecast error": lambda s: _percent(s.prediction_error),
     "cached": lambda s: _percent(s.cached_share or None),
-    "tokens by tier": lambda s: ", ".join(f"{tier} {part:.0%}" for tier, part in s.tier_shares.items() if part),
+    "tokens by tier": lambda s: ", ".join(f"{tier} {part:.0%}" for tier, part in s.tier_shares.items() if part > 0.005),
 }
 
 

@@ -12,7 +12,7 @@ import uvloop
 from tqdm import tqdm
 
 from tierserve.bench import workload
-from tierserve.bench.load import model_names, probe_idle, replay, saturate, tier_names
+from tierserve.bench.load import model_contexts, probe_idle, replay, saturate, tier_names
 from tierserve.bench.result import BUDGET_FIELDS, Result
 from tierserve.bench.summary import Run, summarize
 from tierserve.bench.trace import read_trace
@@ -27,7 +27,9 @@ def sweep(args: argparse.Namespace) -> Iterator[Run]:
     """A run for each load and tier. The tiers take turns at each load, so that a machine's drift touches all alike."""
     calls = _read_calls(args)
     target = Target(args.url, args.model, args.api_key, not args.no_stream, args.prompt_as, args.timeout)
-    target = replace(target, model=target.model or next(iter(uvloop.run(model_names(target))), None))
+    contexts = uvloop.run(model_contexts(target))
+    target = replace(target, model=target.model or next(iter(contexts), None))
+    _check_fit(calls, contexts.get(target.model or ""))
     tiers = uvloop.run(tier_names(target))
     series = {
         _label(args, target, tier): workload.with_fields(calls, tier=tier) if tier else calls
@@ -64,6 +66,16 @@ def _read_calls(args: argparse.Namespace) -> list[Call]:
         calls = workload.poisson(args.requests, 1.0, args.prompt_tokens, args.output_tokens)
     budget = {"latency_budget_ms": args.budget_ms} if args.budget_ms else {}
     return [replace(call, fields=budget | dict(args.field)) for call in calls]
+
+
+def _check_fit(calls: Sequence[Call], context: int | None) -> None:
+    """Requests that can only fail would pass for missed budgets."""
+    longest = max(call.prompt_length + call.output for call in calls)
+    if context and longest > context and "truncate_prompt_tokens" not in calls[0].fields:
+        raise TierserveError(
+            f"The longest request has {longest} tokens, and the model's context holds {context}. Raise "
+            "--prompt-divisor and --output-divisor, or with no trace lower --prompt-tokens and --output-tokens."
+        )
 
 
 def _label(args: argparse.Namespace, target: Target, tier: str | None) -> str:
