@@ -74,7 +74,7 @@ async def probe_idle(target: Target, calls: Sequence[Call], repeats: int = 3, **
 
 async def model_contexts(target: Target) -> dict[str, int | None]:
     """Each model's name, with its context length if the server tells it."""
-    return {model["id"]: model.get("max_model_len") for model in await _listing(target, "models", "data")]
+    return {model["id"]: model.get("max_model_len") for model in await _listing(target, "models", "data")}
 
 
 async def tier_names(target: Target) -> list[str]:
