@@ -19,6 +19,7 @@ from tierserve.model.spec import Spec
 from tierserve.text.answer import Answer
 
 STREAMS_PER_TURN = 16  # about half a millisecond of writing
+TURN_PAUSE = 0.001  # which leaves the loop idle for part of the time, however fast the engine is
 OUTCOMES: dict[EndReason, Outcome] = {
     "stop": "completed",
     "length": "completed",
@@ -74,7 +75,7 @@ class _Rota:
             del self._due[exchange]
             exchange.changed.set()
         if self._due:
-            asyncio.get_running_loop().call_soon(self._wake)
+            asyncio.get_running_loop().call_later(TURN_PAUSE, self._wake)
 
 
 class Dispatcher:

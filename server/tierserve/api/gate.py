@@ -59,6 +59,7 @@ class Gate:
             if started:
                 raise
             error = as_api_error(cause)
+            cause.__traceback__ = None  # its frames would keep the body alive in a cycle
             if scope["path"] not in PROBES:
                 self._record(error, request_id)
             body = orjson.dumps({"error": error.fields})

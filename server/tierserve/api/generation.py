@@ -82,15 +82,16 @@ class Reply(Response):
 
     async def _stream(self, send: Send, gone: asyncio.Future[Message]) -> None:
         exchange, wire = self._exchange, self._wire
+        most = 1 if wire.body.echo else EVENTS_PER_WRITE  # one echo can hold a whole context's scores
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         while not gone.done():
             if exchange.error:
                 await send({"type": "http.response.body", "body": event({"error": exchange.error.fields}) + DONE})
                 return
-            events = wire.chunks(EVENTS_PER_WRITE)
+            events = wire.chunks(most)
             if wire.sent_all:
                 await send({"type": "http.response.body", "body": b"".join(events) + wire.ending()})
                 return
             if events:
                 await send({"type": "http.response.body", "body": b"".join(events), "more_body": True})
-            await (asyncio.sleep(0) if len(events) >= EVENTS_PER_WRITE else exchange.change())
+            await (asyncio.sleep(0) if len(events) >= most else exchange.change())

@@ -1,7 +1,6 @@
 """The server's life: listen while the engine loads, serve, then drain or fail."""
 
 import asyncio
-import gc
 import logging
 import signal
 import socket
@@ -17,6 +16,7 @@ from tierserve.api.app import create_app
 from tierserve.api.errors import unavailable
 from tierserve.api.limits import MAX_HEAD_BYTES
 from tierserve.api.service import Loaded, Service, Settings
+from tierserve.engine.collector import calm_collector
 from tierserve.engine.link import Description, Update
 from tierserve.engine.process import EngineProcess
 
@@ -106,7 +106,7 @@ async def _follow(engine: EngineProcess, service: Service, on_ready: Callable[[L
         first = await anext(messages)
         assert isinstance(first, Update)
         loaded.dispatcher.receive(first)
-        gc.freeze()
+        calm_collector()
         service.loaded = loaded
         on_ready(loaded)
         async for update in messages:
