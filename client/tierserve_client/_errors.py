@@ -110,6 +110,8 @@ def connection_errors(url: httpx.URL) -> Iterator[None]:
         raise TimedOut(f"{url} did not answer in time. Raise the client's `timeout`, or set a budget.") from error
     except httpx.RequestError as error:
         raise ConnectionFailed(f"The connection to {url} broke ({error}).") from error
+    except httpx.StreamClosed:
+        raise TierserveError("The stream is closed. Read it inside its `with` block.") from None
 
 
 @contextmanager

@@ -9,7 +9,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tierserve_client import AsyncClient, Client, ConnectionFailed, InvalidRequest, Overloaded, ResponseError, TimedOut
+from tierserve_client import (
+    AsyncClient,
+    Client,
+    ConnectionFailed,
+    InvalidRequest,
+    Overloaded,
+    ResponseError,
+    TierserveError,
+    TimedOut,
+)
 
 ROUTING = {"reason": "budget", "predicted_ms": 1, "elapsed_ms": 1, "budget_met": True, "segments": []}
 USAGE = {"prompt_tokens": 1, "completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": 0}}
@@ -129,6 +138,14 @@ def test_retries_run_out(server, complete):
     with pytest.raises(Overloaded, match="queue is full") as raised:
         complete(*[busy({"Retry-After": "0"})] * 4)
     assert (len(server.bodies), raised.value.retry_after) == (3, 0)
+
+
+def test_a_stream_cannot_be_read_after_its_block(server):
+    server.script = [events(message(LAST))]
+    with Client(server.url) as client, client.stream() as stream:
+        pass
+    with pytest.raises(TierserveError, match="inside its `with` block"):
+        stream.result()
 
 
 def test_only_a_line_feed_ends_an_event(complete):
