@@ -35,6 +35,7 @@ class NativeBackend:
         recorder = Recorder(network.spec, setup, self.instruction_set)
         forward(network, recorder)
         self._program = recorder.program
+        self._program.claim_memory()
         self._logits = self._program.logits()
 
     def forward(self, batch: Batch, previous: Tensor | None) -> Tensor:

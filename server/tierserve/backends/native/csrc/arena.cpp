@@ -31,6 +31,12 @@ Arena::~Arena() {
   }
 }
 
+void Arena::populate() {
+#ifdef MADV_POPULATE_WRITE
+  for (const Mapping& mapping : mappings_) madvise(mapping.start, mapping.used, MADV_POPULATE_WRITE);
+#endif
+}
+
 char* Arena::take(size_t bytes) {
   const size_t padded = (bytes + kGuardBytes) / kLineBytes * kLineBytes;
   if (mappings_.empty() || mappings_.back().bytes - mappings_.back().used < padded) {

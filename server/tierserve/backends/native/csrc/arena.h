@@ -1,4 +1,4 @@
-// Zeroed, line-aligned memory that lives as long as its arena, and costs nothing until it is touched.
+// Zeroed, line-aligned memory that lives as long as its arena, in huge pages where the system has them.
 #pragma once
 
 #include <cstddef>
@@ -17,6 +17,9 @@ class Arena {
   T* allocate(size_t count) {
     return reinterpret_cast<T*>(take(count * sizeof(T)));
   }
+
+  // Has the system back all that was allocated, so that no step stalls on the first touch of a huge page.
+  void populate();
 
  private:
   struct Mapping {

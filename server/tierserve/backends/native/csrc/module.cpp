@@ -99,6 +99,7 @@ NB_MODULE(_kernels, module) {
            [](Program& self, const Product& product, int block, int first, Weights values) {
              self.load_block(product, block, first, values.data(), int(values.shape(0)), int(values.shape(1)));
            })
+      .def("claim_memory", &Program::claim_memory)
       .def("forward", forward)
       .def("sample", sample)
       .def(

@@ -29,6 +29,9 @@ class Program {
   void load_embedding(int first, const float* values, int rows, int columns);
   void load_block(const Product&, int block, int first, const float* values, int rows, int columns);
 
+  // Comes after the loading, whose float32 copies are then gone.
+  void claim_memory() { arena_.populate(); }
+
   void forward(const Batch&);
   void sample(const float* logits, size_t stride, int ids, const std::vector<Draw>&, int64_t* sampled);
 

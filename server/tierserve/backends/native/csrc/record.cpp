@@ -11,7 +11,7 @@ Program::Program(const Kernels& kernels, int threads, const Limits& limits, std:
   embedding_ = arena_.allocate<char>(size_t(limits.vocabulary) * widths_.back() * kernels.cache_bytes);
   logits_ = {arena_.allocate<float>(size_t(limits.outputs) * limits.vocabulary), size_t(limits.vocabulary)};
   step_.rotations = buffer(heads_.size);
-  reserve_scratch(widths_.back());
+  reserve_scratch(std::max(widths_.back(), 3 * round_up(limits.vocabulary, kGroupInputs)));
 }
 
 Buffer Program::buffer(int width) {

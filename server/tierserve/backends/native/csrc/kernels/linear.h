@@ -7,6 +7,9 @@
 namespace tierserve {
 namespace {
 
+// With fewer rows, loads run far enough ahead by themselves, and prefetches only compete with them: by 8% on Zen 4.
+constexpr int kPrefetchRows = 3;
+
 using Sums = float[kTileRows][kPanelOutputs];
 
 template <class F, int rows>
@@ -67,7 +70,8 @@ void multiply(const Matrix& matrix, const Patch& patch, const Operand& operand, 
   const int halved = matrix.epilogue == Epilogue::swiglu;
   // Tiles are of even height, and each prefetches its part of the upcoming panel, so memory is read at a steady rate.
   const int tiles = ceil_div(patch.rows, kTileRows);
-  Cursor ahead{upcoming, upcoming + block.panel_bytes / 2, size_t(ceil_div(sizeof(Words), tiles))};
+  const size_t pace = patch.rows < kPrefetchRows ? 0 : 2 * ceil_div(sizeof(Words), tiles);
+  Cursor ahead{upcoming, upcoming + pace / 2, pace};
   for (int tile = 0, first = patch.first_row; tile < tiles; tile++) {
     const int rows = (patch.first_row + patch.rows - first) / (tiles - tile);
     for (int row = first; row < first + rows; row++)
