@@ -1,0 +1,80 @@
+"""The share of a step spent outside the forward pass, with 16 streams that sample with top-p.
+
+It drives the engine in process, so it counts planning, sampling and recording, and no HTTP.
+"""
+
+import argparse
+import time
+from statistics import mean
+
+from torch import Tensor
+
+from benchmarks.direct import build
+from tierserve.backends.base import Backend
+from tierserve.backends.batch import Batch, Draws
+from tierserve.engine.config import EngineConfig
+from tierserve.engine.engine import Engine
+from tierserve.engine.messages import Request, Sampling
+from tierserve.model.describe import describe
+from tierserve.model.source import open_model
+
+STREAMS, STEPS = 16, 24
+
+
+class Timed:
+    """A back end that notes how long its calls take."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self.name, self.setup = backend, backend.name, backend.setup
+        self.forward_seconds = self.sample_seconds = 0.0
+
+    def forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
+        began = time.perf_counter()
+        logits = self._backend.forward(batch, previous)
+        self.forward_seconds = time.perf_counter() - began
+        return logits
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        began = time.perf_counter()
+        ids = self._backend.sample(logits, draws)
+        self.sample_seconds = time.perf_counter() - began
+        return ids
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="random:shell-375m-906m")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "int8"], default="bfloat16")
+    parser.add_argument("--threads", type=int, default=2)
+    args = parser.parse_args()
+
+    model = open_model(args.model)
+    backend = Timed(build(describe(model), args.dtype, args.threads))
+    engine = Engine(model, EngineConfig(speculate="off", calibrate=False), backend)
+    top = model.spec.tiers[-1].index
+    for id in range(STREAMS):
+        sampling = Sampling(top_p=0.9, seed=id)
+        request = Request(
+            id=id,
+            prompt=[id + 1] * 16,
+            max_tokens=STEPS + 4,
+            min_tier=top,
+            max_tier=top,
+            arrival=time.monotonic(),
+            sampling=sampling,
+        )
+        engine.submit([request])
+    times = []
+    while engine.busy:
+        began = time.perf_counter()
+        engine.step()
+        times.append((time.perf_counter() - began, backend.forward_seconds, backend.sample_seconds))
+    step, forward, sample = (1000 * mean(column) for column in zip(*times[-STEPS:], strict=True))
+    print(
+        f"A step takes {step:.2f} ms. Sampling takes {sample:.2f} ms and the engine {step - forward - sample:.2f} ms: "
+        f"{1 - forward / step:.1%} together."
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""tierserve against llama.cpp and OpenVINO, on the same weights and threads. docs/performance.md has the set-up.
+
+All engines stay loaded and take turns, round after round, so that a drift in the machine's speed falls on all alike.
+"""
+
+import argparse
+import json
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.costs import operations, step_bytes
+from benchmarks.direct import Run
+from benchmarks.harness import free_port, launch, machine, serve
+from benchmarks.roofline import Roofline, measure_roofline
+from benchmarks.streams import seconds_for
+from tierserve.backends.base import DType
+from tierserve.bench.workload import Call
+from tierserve.model.blocks import Network
+from tierserve.model.describe import describe
+from tierserve.model.source import open_model
+
+Timer = Callable[[list[Call]], float]
+DTYPES: tuple[DType, ...] = ("bfloat16", "int8")
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    streams: int
+    prompt: int
+    output: int
+
+    @property
+    def tokens(self) -> int:
+        """Those that its speed counts."""
+        return self.streams * (self.output if self.output > 1 else self.prompt)
+
+    def calls(self, output: int) -> list[Call]:
+        return [Call(0, self.prompt, output)] * self.streams
+
+    def least_seconds(self, network: Network, dtype: DType, limits: Roofline) -> float:
+        """If each step took only as long as its reading or its arithmetic, whichever is longer."""
+        top, peak = network.spec.tiers[-1].index, limits.operations_per_second.get(dtype, float("inf"))
+        runs = [Run(top, 0, self.prompt), *(Run(top, self.prompt + done, 1) for done in range(self.output - 1))]
+        steps = [[run] * self.streams for run in runs]
+        return sum(
+            max(step_bytes(network, step, dtype) / limits.bytes_per_second, operations(network, step) / peak)
+            for step in steps
+        )
+
+
+WORKLOADS = (Workload("1 stream", 1, 16, 192), Workload("16 streams", 16, 16, 96), Workload("Prefill", 1, 512, 1))
+
+
+@contextmanager
+def tierserve(args: argparse.Namespace, dtype: DType) -> Iterator[Timer]:
+    with serve(args.model, "--backend", "native", "--dtype", dtype, "--threads", args.threads) as server:
+        yield lambda calls: seconds_for(server.url, calls, args.stream)
+
+
+@contextmanager
+def llama_cpp(args: argparse.Namespace, kind: str) -> Iterator[Timer]:
+    port = free_port()
+    command = [args.llama_server, "-m", f"{args.gguf}-{kind}.gguf", "--host", "127.0.0.1", "--port", port]
+    with launch([*command, "-t", args.threads, "-np", 16, "-c", 16384, "-fa", "on"], port, "/health") as server:
+        yield lambda calls: seconds_for(server.url, calls, args.stream)
+
+
+@contextmanager
+def openvino(args: argparse.Namespace, kind: str) -> Iterator[Timer]:
+    """It runs in process, and so pays nothing for HTTP."""
+    script = Path(__file__).with_name("openvino_peer.py")
+    command = [args.openvino_python, "-P", script, f"{args.gguf}-{kind}.gguf", str(args.threads)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+
+        def timer(calls: list[Call]) -> float:
+            work = {"prompts": [call.prompt_ids() for call in calls], "output": calls[0].output}
+            print(json.dumps(work), file=peer.stdin, flush=True)
+            for line in peer.stdout or ():
+                if line.startswith("seconds "):
+                    return float(line.split()[1])
+            raise RuntimeError("OpenVINO ended early: see its output above.")
+
+        yield timer
+
+
+def best_speeds(engines: dict[str, Timer], rounds: int) -> dict[str, list[float]]:
+    """Tokens a second, by engine and workload."""
+    for timer in engines.values():
+        for workload in WORKLOADS:
+            timer(workload.calls(min(workload.output, 4)))  # to compile, allocate and touch what it needs
+    best = {name: [0.0] * len(WORKLOADS) for name in engines}
+    for _ in range(rounds):
+        for index, workload in enumerate(WORKLOADS):
+            for name, timer in engines.items():
+                best[name][index] = max(best[name][index], workload.tokens / timer(workload.calls(workload.output)))
+    return best
+
+
+def report(speeds: dict[str, list[float]], network: Network, limits: Roofline) -> None:
+    def row(label: str, cells: list[str]) -> None:
+        print("|", " | ".join([label, *cells]), "|")
+
+    row("Tokens a second", [workload.name for workload in WORKLOADS])
+    row("---", ["---"] * len(WORKLOADS))
+    for name, values in speeds.items():
+        row(name, [f"{value:,.0f}" for value in values])
+    peers = [name for name in speeds if not name.startswith("tierserve")]
+    for dtype in DTYPES:
+        ours = speeds[f"tierserve {dtype}"]
+        rivals = [speeds[name] for name in peers if dtype == "int8" or "Q8" not in name]
+        if rivals:
+            ratios = [mine / max(theirs) for mine, *theirs in zip(ours, *rivals, strict=True)]
+            bits = "8 or 16" if dtype == "int8" else "16"
+            row(f"{dtype} over the best peer at {bits} bits", [f"{ratio:.2f}×" for ratio in ratios])
+        bounds = [workload.tokens / workload.least_seconds(network, dtype, limits) for workload in WORKLOADS]
+        shares = [f"{mine / bound:.0%}" for mine, bound in zip(ours, bounds, strict=True)]
+        row(f"{dtype} as a share of the machine's limit", shares)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--gguf", metavar="STEM", help="the same model as STEM-BF16.gguf, -F16.gguf and -Q8_0.gguf")
+    parser.add_argument("--llama-server", type=Path, help="a build for this processor")
+    parser.add_argument("--openvino-python", type=Path, help="of an environment that has openvino-genai")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--stream", action="store_true", help="have the servers send each token as an event")
+    args = parser.parse_args()
+    if (args.llama_server or args.openvino_python) and not args.gguf:
+        parser.error("a peer needs --gguf")
+
+    starts = {f"tierserve {dtype}": tierserve(args, dtype) for dtype in DTYPES}
+    if args.llama_server:
+        starts |= {f"llama.cpp {kind}": llama_cpp(args, kind) for kind in ("BF16", "Q8_0")}
+    if args.openvino_python:
+        starts |= {f"OpenVINO {kind}": openvino(args, kind) for kind in ("F16", "Q8_0")}
+    limits = measure_roofline(args.threads)
+    print(f"{args.model} on {args.threads} threads\n{machine()}\n{limits}\n", flush=True)
+    with ExitStack() as stack:
+        speeds = best_speeds({name: stack.enter_context(start) for name, start in starts.items()}, args.rounds)
+    report(speeds, describe(open_model(args.model)), limits)
+
+
+if __name__ == "__main__":
+    main()
