@@ -10,7 +10,9 @@ import pytest
 
 import tierserve
 from tests.serving import ROOT, SHELL, serving
+from tierserve.cli import generate
 from tierserve.cli.main import COMMANDS, build_parser, main
+from tierserve.engine import launch
 
 
 def last_words(*arguments):
@@ -97,7 +99,13 @@ def test_the_banner_has_the_tiers_and_a_request_that_works_and_torch_stays_out()
             assert not any("libtorch" in path for path in mapped)
 
 
-def test_generate_writes_each_tier_in_turn(capsys):
+@pytest.fixture
+def own_logging(monkeypatch):
+    """A command would point this process's log at a stream that closes with the test."""
+    monkeypatch.setattr(generate, "configure_logging", lambda: None)
+
+
+def test_generate_writes_each_tier_in_turn(capsys, own_logging):
     arguments = ["generate", str(SHELL), "--prompt", "Say", "--max-tokens", "5", "--seed", "1", "--threads", "1"]
     assert main([*arguments, "--tier", "all"]) == 0
     out, err = capsys.readouterr()
@@ -111,6 +119,15 @@ def test_generate_writes_each_tier_in_turn(capsys):
     ]
 
 
-def test_generate_guesses_that_a_prompt_was_given_as_the_model(capsys):
+def test_generate_guesses_that_a_prompt_was_given_as_the_model(capsys, own_logging):
     assert main(["generate", "Once upon a time"]) == 1
     assert "--prompt" in capsys.readouterr().err
+
+
+def test_a_long_load_logs_its_progress(monkeypatch, caplog):
+    monkeypatch.setattr(launch, "PROGRESS_INTERVAL", 0)
+    with caplog.at_level("INFO", "tierserve"):
+        tierserve.LLM(SHELL, device="cpu", threads=1, kv_cache_mb=1)
+    progress = [record.args for record in caplog.records if record.msg.startswith("Loading")]
+    assert [read for read, _ in progress] == list(range(len(progress)))
+    assert len(progress) > progress[0][1] / 2
