@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from tierserve.backends.base import Setup
 from tierserve.backends.batch import PAGE_TOKENS, Batch, Draws
-from tierserve.backends.sampling import mix
+from tierserve.backends.sampling import noise_key, noise_seed
 from tierserve.model.describe import describe
 from tierserve.model.source import open_model
 
@@ -93,5 +93,5 @@ def draws(count, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
         np.full(count, top_k, np.int32),
         np.full(count, top_p, np.float32),
         np.full(count, min_p, np.float32),
-        mix(np.arange(1, count + 1, dtype=np.uint64)),
+        np.array([noise_key(noise_seed(0, 0), position) for position in range(count)], np.uint64),
     )

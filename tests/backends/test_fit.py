@@ -57,7 +57,7 @@ def test_what_cannot_run_is_refused_with_the_sizes_and_a_fix(on_a_card, settings
         on_a_card(**settings)
 
 
-@pytest.mark.parametrize(("limit", "megabytes"), [(None, 2048), (64 * GB, 2048), (4 * GB, 767), (GB, 32)])
+@pytest.mark.parametrize(("limit", "megabytes"), [(None, 1024), (64 * GB, 1024), (4 * GB, 767), (GB, 32)])
 def test_the_cpu_pool_stays_within_a_containers_limit(network, limit, megabytes):
     assert fit.cpu_pages(network, "bfloat16", limit) / 4 == pytest.approx(megabytes, abs=1)
 

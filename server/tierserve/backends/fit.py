@@ -13,7 +13,7 @@ ITEM_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
 USABLE_SHARE = 0.9  # the rest is for graphs, loaded kernels, the allocator's rounding and temporaries
 LOGIT_COPIES = 4  # penalties, masks and log-probabilities each work on one
 POOL_CONTEXTS = 256  # by default, a pool holds no more full contexts than this
-CPU_POOL_BYTES = 2048 * MB
+CPU_POOL_BYTES = 1024 * MB
 SMALLEST_CPU_POOL_BYTES = 32 * MB
 PROCESS_BYTES = 640 * MB  # PyTorch, the tokenizer and the HTTP process
 
@@ -41,7 +41,7 @@ def given_pages(spec: Spec, dtype: DType, megabytes: float) -> int:
 
 
 def cpu_pages(network: Network, dtype: DType, limit: int | None) -> int:
-    """The pool is touched only as it fills, so one that overran a container's `limit` would kill it under load."""
+    """A pool that overran a container's `limit` would get the server killed."""
     room = CPU_POOL_BYTES
     if limit is not None:
         spare = int(limit * USABLE_SHARE) - weight_bytes(network, dtype) - PROCESS_BYTES

@@ -4,9 +4,10 @@ The noise depends only on (seed, choice, position, id). A seeded text therefore 
 preemption, and a draft is right exactly when it equals the served tier's own sample.
 """
 
+from hashlib import sha256
+
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tierserve.backends.batch import Draws
@@ -14,11 +15,13 @@ from tierserve.backends.batch import Draws
 LOW_32 = 0xFFFF_FFFF
 
 
-def mix(counters: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The finaliser of SplitMix64, which turns neighbouring counters into unrelated keys."""
-    keys = (counters ^ (counters >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return keys ^ (keys >> np.uint64(31))
+def noise_seed(seed: int, choice: int) -> int:
+    return int.from_bytes(sha256(f"{seed},{choice}".encode()).digest()[:8])
+
+
+def noise_key(seed: int, position: int) -> int:
+    """A Weyl sequence, whose step of 2⁶⁴/φ changes both halves of the key."""
+    return (seed + position * 0x9E3779B97F4A7C15) & 0xFFFF_FFFF_FFFF_FFFF
 
 
 def _scramble(words: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ class Editor:
         request, sampling = sequence.request, sequence.request.sampling
 
         def tensor(values: object) -> Tensor:
-            return torch.tensor(values).to(logits.device, non_blocking=True)
+            return torch.tensor(values).to(logits.device, non_blocking=logits.is_cuda)
 
         if sampling.repetition_penalty != 1:
             seen = tensor(list(set(sequence.tokens[:position])))
@@ -45,7 +45,7 @@ class Editor:
             allowed = self._constraint(sequence, sampling.grammar, position).allowed()
             if not allowed[: self._sampled_ids].any():
                 raise ValueError("The grammar allows no further token.")
-            logits.masked_fill_(torch.from_numpy(~allowed).to(logits.device, non_blocking=True), -torch.inf)
+            logits.masked_fill_(torch.from_numpy(~allowed).to(logits.device, non_blocking=logits.is_cuda), -torch.inf)
 
     def _constraint(self, sequence: Sequence, grammar: str, position: int) -> "Constraint":
         if position > sequence.prompt_length:

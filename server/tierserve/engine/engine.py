@@ -33,7 +33,7 @@ class Engine:
             calibrate(self.latency, backend, model.spec)
         self.scheduler = Scheduler(model.spec, config, self.latency, setup.pages, setup.max_outputs)
         self.overlap = setup.device.type == "cuda"  # launch a step before reading the last
-        self._executor = Executor(model, backend, self.scheduler.cache, config.max_running)
+        self._executor = Executor(model, backend, self.scheduler.cache)
         self._flight: Flight | None = None
         self._began: float | None = None  # a step's price includes the caller's time since the last
 

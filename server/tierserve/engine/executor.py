@@ -1,6 +1,7 @@
 """Turns a plan into arrays, runs it on a back end, and reads the results back.
 
-`launch` never waits for a GPU, so the next step can be launched before this one is collected.
+`launch` never waits for a GPU, so the next step can be launched before this one is collected. It works on lists
+and makes one array of them: a step on a CPU flushes the caches, and then each distinct NumPy call costs microseconds.
 """
 
 import logging
@@ -11,139 +12,97 @@ import torch
 from torch import Tensor
 
 from tierserve.backends.base import Backend
-from tierserve.backends.batch import Batch, Draws, Ints
-from tierserve.backends.sampling import mix
+from tierserve.backends.batch import Batch, Draws
+from tierserve.backends.sampling import noise_key
 from tierserve.engine.edits import Editor
 from tierserve.engine.kv_cache import KVCache
 from tierserve.engine.scoring import Scoring
-from tierserve.engine.sequence import Plan, Results, Sequence
+from tierserve.engine.sequence import Output, Plan, Results, Sequence
 from tierserve.model.model import Model
 
 log = logging.getLogger(__name__)
 
-COLDEST = 1e-5  # a temperature below this is greedy
-PROBED_ROWS = 4
 
-
-@dataclass
+@dataclass(slots=True)
 class Flight:
-    """A launched step."""
+    """A launched step. `on_host` has the samples and then the scoring's tensors, and is empty with no outputs."""
 
     plan: Plan
-    samples: Tensor  # on the device
-    places: Ints  # where each of the plan's outputs lies in `samples`
+    samples: Tensor | None  # on the device
     scoring: Scoring | None
     faults: dict[Sequence, str]
-    on_host: list[Tensor]  # the samples, then the scoring's tensors
+    on_host: list[Tensor]
     done: torch.cuda.Event | None
 
 
 class Executor:
-    def __init__(self, model: Model, backend: Backend, cache: KVCache, slots: int) -> None:
+    def __init__(self, model: Model, backend: Backend, cache: KVCache) -> None:
         self._backend, self._cache = backend, cache
         self._editor = Editor(model.vocabulary, model.spec.vocab_size)
-        # Each running sequence's sampling settings, by slot, so that a step only gathers them.
-        self._tenants: list[Sequence | None] = [None] * slots
-        self._settings = np.zeros((3, slots), np.float32)
-        self._top_k, self._seeds = np.zeros(slots, np.int32), np.zeros(slots, np.uint64)
+        self._on_gpu = backend.setup.device.type == "cuda"
 
-    @torch.no_grad()
     def launch(self, plan: Plan, previous: Flight | None) -> Flight:
-        sequences, *columns = zip(*plan.runs, strict=True)
-        tiers, starts, lengths, scored, sampled = np.array(columns, np.int32)
-        slots = np.array([self._slot(sequence) for sequence in sequences], np.int32)
-        tokens = [token for s, _, start, length, _, _ in plan.runs for token in s.tokens[start : start + length]]
-        last_rows = lengths.cumsum(dtype=np.int32) - 1
-        carried = np.full(len(tokens), -1, np.int32)
-        if previous is not None:
-            awaited = np.array([sequence.awaited for sequence in sequences])
-            carriers = np.flatnonzero((awaited >= 0) & (sampled > 0))
-            carried[last_rows[carriers]] = previous.places[awaited[carriers]]
-
-        # A run's outputs are its last rows, but for a prompt's final row where nothing is sampled.
-        counts = scored + sampled
-        runs = np.repeat(np.arange(len(sequences), dtype=np.int32), counts)
-        skipped = np.array([s.prompt_length for s in sequences]) == (starts + lengths) * (sampled == 0)
-        back = (counts.cumsum() + skipped)[runs] - np.arange(len(runs)) - 1
-        rows, positions = last_rows[runs] - back, (starts + lengths)[runs] - back  # the position that it predicts
-        scoring = Scoring.needed(plan, runs, positions, self._probed(plan, tiers[runs]))
-        sources, output_tiers = (
-            (scoring.sources, scoring.tiers) if scoring else (np.arange(len(runs), dtype=np.int32), tiers[runs])
-        )
-        places = scoring.places if scoring else sources
-
-        pages = self._cache.table(slots, int((starts + lengths).max()))
-        batch = Batch(
-            tiers,
-            starts,
-            lengths,
-            pages,
-            np.array(tokens, np.int32),
-            carried,
-            _ints(rows[sources]),
-            _ints(output_tiers),
-        )
-        logits = self._backend.forward(batch, previous.samples if previous and carried.max() >= 0 else None)
-        faults: dict[Sequence, str] = {}
-        samples = torch.empty(0, dtype=torch.long)
-        if len(runs):
-            edited = self._edit(plan, logits, counts.cumsum() - sampled, places, faults, keep=scoring is not None)
-            samples = self._backend.sample(edited, self._draws(slots[runs][sources], positions[sources]))
-        on_device = [samples, *(scoring.compute(logits, samples) if scoring else ())]
-        on_host = [tensor.to("cpu", non_blocking=logits.is_cuda) for tensor in on_device]
-        done = torch.cuda.current_stream().record_event() if logits.is_cuda else None
-        return Flight(plan, samples, places, scoring, faults, on_host, done)
+        tokens, carried, outputs = _rows(plan, previous)
+        scoring = Scoring.needed(plan, outputs, self._backend.setup.max_outputs)
+        reads = scoring.reads if scoring else outputs
+        batch = self._batch(plan, tokens, carried, reads)
+        logits = self._backend.forward(batch, previous.samples if previous and max(carried) >= 0 else None)
+        flight = Flight(plan, None, scoring, {}, [], None)
+        if outputs:
+            flight.samples = self._backend.sample(self._edit(logits, outputs, flight), _draws(reads))
+            flight.on_host = [flight.samples, *(scoring.compute(logits, flight.samples) if scoring else ())]
+        if self._on_gpu:
+            flight.on_host = [tensor.to("cpu", non_blocking=True) for tensor in flight.on_host]
+            flight.done = torch.cuda.current_stream().record_event()
+        return flight
 
     def collect(self, flight: Flight) -> Results:
         if flight.done is not None:
             flight.done.synchronize()
-        samples, *scores = (tensor.numpy() for tensor in flight.on_host)
-        results = Results(samples[flight.places].tolist(), {}, flight.faults, [], [])
-        if flight.scoring:
-            flight.scoring.read(samples, scores, results)
-        return results
+        samples, *scores = [tensor.tolist() for tensor in flight.on_host] or [[]]
+        results = Results(samples, {}, flight.faults, [], [])
+        return flight.scoring.read(results, scores) if flight.scoring else results
 
-    def _slot(self, sequence: Sequence) -> int:
-        assert sequence.lease
-        slot = sequence.lease.slot
-        if self._tenants[slot] is not sequence:
-            self._tenants[slot], sampling = sequence, sequence.request.sampling
-            temperature = sampling.temperature if sampling.temperature >= COLDEST else 0
-            self._settings[:, slot] = temperature, sampling.top_p, sampling.min_p
-            self._top_k[slot] = min(max(sampling.top_k, 0), self._backend.setup.sampled_ids)
-            seed = mix(np.array([sampling.seed % 2**64], np.uint64))
-            self._seeds[slot] = mix(seed + np.uint64(sampling.choice + 1))[0]
-        return slot
+    def _batch(self, plan: Plan, tokens: list[int], carried: list[int], reads: list[Output]) -> Batch:
+        sequences, tiers, starts, lengths, _, _ = zip(*plan.runs, strict=True)
+        slots = [sequence.lease.slot for sequence in sequences]
+        columns = [tiers, starts, lengths, tokens, carried, [read[1] for read in reads], [read[2] for read in reads]]
+        joined, parts, end = np.array([value for column in columns for value in column], np.int32), [], 0
+        for column in columns:
+            parts.append(joined[end : (end := end + len(column))])
+        pages = self._cache.table(slots, max(map(sum, zip(starts, lengths, strict=True))))
+        return Batch(parts[0], parts[1], parts[2], pages, *parts[3:])
 
-    def _draws(self, slots: Ints, positions: Ints) -> Draws:
-        temperature, top_p, min_p = self._settings.take(slots, 1)
-        return Draws(
-            temperature, self._top_k[slots], top_p, min_p, mix(self._seeds[slots] + positions.astype(np.uint64))
-        )
-
-    def _probed(self, plan: Plan, tiers: Ints) -> int:
-        """How many of the first outputs, which are the widest, also get their lower tiers read out."""
-        if not plan.probing or not tiers.any():
-            return 0
-        room = (self._backend.setup.max_outputs - sum(plan.work.outputs)) // int(tiers[0])
-        return min(PROBED_ROWS, room, int(np.count_nonzero(tiers)))
-
-    def _edit(
-        self, plan: Plan, logits: Tensor, firsts: Ints, places: Ints, faults: dict[Sequence, str], keep: bool
-    ) -> Tensor:
-        edited = logits
-        for (sequence, _, start, length, _, sampled), first in zip(plan.runs, firsts.tolist(), strict=True):
-            request = sequence.request
-            if sequence.stepwise or request.sampling.logit_bias or sequence.generated < request.min_tokens:
-                edited = logits.clone() if keep and edited is logits else edited  # scores are the model's own
+    def _edit(self, logits: Tensor, outputs: list[Output], flight: Flight) -> Tensor:
+        edited, scoring = logits, flight.scoring
+        for index, (sequence, _, _, position) in enumerate(outputs):
+            if sequence.edited and position >= sequence.prompt_length:
+                edited = logits.clone() if scoring and edited is logits else edited  # scores are the model's own
                 try:
-                    for index in range(sampled):
-                        self._editor.edit(edited[places[first + index]], sequence, start + length - sampled + 1 + index)
+                    self._editor.edit(edited[scoring.places[index] if scoring else index], sequence, position)
                 except Exception as error:  # whatever it is, it is this request's alone
                     log.warning("Sampling failed for one request: %s", type(error).__name__)
-                    faults[sequence] = f"Sampling failed: {error}"
+                    flight.faults[sequence] = f"Sampling failed: {error}"
         return edited
 
 
-def _ints(array: Ints) -> Ints:
-    return np.ascontiguousarray(array, np.int32)
+def _rows(plan: Plan, previous: Flight | None) -> tuple[list[int], list[int], list[Output]]:
+    """Each row's token, the earlier output that it is carried over from, and the plan's outputs."""
+    tokens, carried, outputs = list[int](), list[int](), list[Output]()
+    for sequence, tier, start, length, scored, sampled in plan.runs:
+        end = start + length
+        tokens += sequence.tokens[start:end]
+        carried += [-1] * length
+        if previous and sampled and sequence.awaited >= 0:
+            carried[-1] = previous.scoring.places[sequence.awaited] if previous.scoring else sequence.awaited
+        # Outputs end the run, unless its last row ends a prompt that gets no answer.
+        last = end - (not sampled and end == sequence.prompt_length)
+        for position in range(last - scored - sampled + 1, last + 1):
+            outputs.append((sequence, len(tokens) - 1 - end + position, tier, position))
+    return tokens, carried, outputs
+
+
+def _draws(reads: list[Output]) -> Draws:
+    settings = np.array([*zip(*(read[0].filters for read in reads), strict=True)], np.float32)
+    keys = np.array([noise_key(sequence.seed, position) for sequence, _, _, position in reads], np.uint64)
+    return Draws(settings[0], settings[1].astype(np.int32), settings[2], settings[3], keys)

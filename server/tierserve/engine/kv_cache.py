@@ -72,8 +72,8 @@ class KVCache:
         """The most tokens that one sequence could hold."""
         return self.pages // self.kv_heads[tier] * PAGE_TOKENS
 
-    def table(self, slots: Ints, tokens: int) -> Ints:
-        return self._table[slots, :, : blocks_for(tokens)]
+    def table(self, slots: list[int], tokens: int) -> Ints:
+        return self._table[:, :, : blocks_for(tokens)][slots]
 
     def cached_tokens(self, prefix: Prefix, tier: int, limit: int) -> int:
         digests, groups = prefix.digests[1 : 1 + limit // PAGE_TOKENS], self._groups[tier]

@@ -7,7 +7,7 @@ from operator import attrgetter
 from tierserve.backends.batch import PAGE_TOKENS
 from tierserve.engine.compose import Composer
 from tierserve.engine.config import EngineConfig
-from tierserve.engine.kv_cache import KVCache, Prefix, blocks_for
+from tierserve.engine.kv_cache import KVCache, blocks_for
 from tierserve.engine.messages import Admission, Ending, EndReason, Load, Prefill, Refusal, Report, Request, Token
 from tierserve.engine.roster import Roster
 from tierserve.engine.sequence import Plan, Results, Run, Sequence
@@ -175,23 +175,7 @@ class Scheduler:
                 "shorten them, or start the server with a larger --kv-cache-mb.",
                 "max_tokens",
             )
-        sampling = request.sampling
-        penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-        sequence = Sequence(
-            request=request,
-            tokens=list(request.prompt),
-            prefix=Prefix.salted(request.cache_salt),
-            stepwise=bool(penalised or sampling.grammar),
-            budget=request.budget,
-            arrival=request.arrival,
-            priority=request.priority,
-            prompt_length=len(request.prompt),
-            max_tokens=request.max_tokens,
-            open_ended=bool(request.stop_ids) and request.min_tokens < request.max_tokens,
-            floor=request.min_tier,
-            tier=fitting[-1],
-            cached=[],
-        )
+        sequence = Sequence.of(request, fitting[-1], self.spec.vocab_size)
         sequence.cached = [self.roster.cached_tokens(sequence, tier.index) for tier in self.spec.tiers]
         blocks = blocks_for(sequence.prompt_length + self.router.expected_tokens(sequence))
         sequence.share = max(

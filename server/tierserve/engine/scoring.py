@@ -1,78 +1,83 @@
 """Log-probabilities, at the served tier and at those below it, from one step's logits."""
 
-import numpy as np
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
-from tierserve.backends.batch import Ints
 from tierserve.engine.messages import Score
-from tierserve.engine.sequence import Plan, Results
+from tierserve.engine.sequence import Output, Plan, Results
 
 SAMPLE = -1  # as a target: score whichever token was drawn
+PROBED_ROWS = 4
+
+
+class _Wanted(NamedTuple):
+    output: int
+    target: int
+    top: int | None  # how many alternatives; None if it is only probed
+    by_tier: bool
+    tiers: range  # those that are read out, ending with the served one
 
 
 class Scoring:
-    """Adds outputs for the lower tiers to a plan's own, and scores those that were asked for.
+    """Adds reads at the lower tiers to a plan's outputs, and scores those that were asked for.
 
-    The plan's outputs are numbered in its order. The batch's have the added ones sorted in among
-    them: `sources` maps the batch's to the plan's, and `places` maps back.
+    `reads` has them all, widest first, and `places` says where each of the plan's outputs lies in it.
     """
 
-    def __init__(self, plan: Plan, runs: Ints, positions: Ints, probed: int) -> None:
-        self._probed = probed
-        self._wanted: list[tuple[int, int, int | None, range]] = []  # output, tier, top count, tiers read
-        reads = [(plan.runs[run].tier, output) for output, run in enumerate(runs.tolist())]
-        targets = {}
-        for (tier, output), run, position in zip(reads[:], runs.tolist(), positions.tolist(), strict=True):
-            sequence = plan.runs[run].sequence
+    def __init__(self, outputs: list[Output], probed: int) -> None:
+        self._wanted, self._probed = list[_Wanted](), probed
+        pairs = [(index, output[2]) for index, output in enumerate(outputs)]
+        for index, (sequence, _, tier, position) in enumerate(outputs):
             request, in_prompt = sequence.request, position < sequence.prompt_length
-            asked = in_prompt or request.top_logprobs is not None or request.tier_logprobs
-            if asked or output < probed:
-                lower = range(tier if request.tier_logprobs or output < probed else 0)
-                reads += [(each, output) for each in lower]
-                targets[output] = sequence.tokens[position] if in_prompt else SAMPLE
-                self._wanted.append((output, tier, (request.top_logprobs or 0) if asked else None, lower))
-        self._by_tier = {o for o, *_ in self._wanted if plan.runs[runs[o]].sequence.request.tier_logprobs}
-        order = np.argsort([-tier for tier, _ in reads], kind="stable")
-        self.tiers, self.sources = np.array(reads, np.int32)[order].T
-        self.places: Ints = np.argsort(order)[: len(runs)].astype(np.int32)
-        self._rows = [row for row, source in enumerate(self.sources.tolist()) if source in targets]
-        self._index = {(int(self.sources[row]), int(self.tiers[row])): index for index, row in enumerate(self._rows)}
-        self._targets = [targets[self.sources[row]] for row in self._rows]
+            if (asked := in_prompt or sequence.scored) or index < probed:
+                tiers = range(0 if request.tier_logprobs or index < probed else tier, tier + 1)
+                target = sequence.tokens[position] if in_prompt else SAMPLE
+                top = (request.top_logprobs or 0) if asked else None
+                self._wanted.append(_Wanted(index, target, top, request.tier_logprobs, tiers))
+                pairs += [(index, lower) for lower in tiers[:-1]]
+        pairs.sort(key=lambda pair: -pair[1])
+        self._place = {pair: place for place, pair in enumerate(pairs)}
+        self.reads: list[Output] = [(*outputs[index][:2], tier, outputs[index][3]) for index, tier in pairs]
+        self.places = [self._place[index, output[2]] for index, output in enumerate(outputs)]
 
     @classmethod
-    def needed(cls, plan: Plan, runs: Ints, positions: Ints, probed: int) -> "Scoring | None":
-        asked = any(
-            scored or (sampled and (s.request.top_logprobs is not None or s.request.tier_logprobs))
-            for s, _, _, _, scored, sampled in plan.runs
-        )
-        return cls(plan, runs, positions, probed) if (asked or probed) and not plan.drafting else None
+    def needed(cls, plan: Plan, outputs: list[Output], max_outputs: int) -> "Scoring | None":
+        probed = 0
+        if plan.probing and outputs and (widest := outputs[0][2]):
+            room = (max_outputs - sum(plan.work.outputs)) // widest
+            probed = sum(tier > 0 for _, _, tier, _ in outputs[: min(PROBED_ROWS, room)])
+        asked = not plan.drafting and any(s.scored or position < s.prompt_length for s, _, _, position in outputs)
+        return cls(outputs, probed) if asked or probed else None
 
     def compute(self, logits: Tensor, samples: Tensor) -> list[Tensor]:
-        served = self.places[self.sources[self._rows]]
-        indices = torch.tensor([self._rows, self._targets, served.tolist()]).to(logits.device, non_blocking=True)
-        rows, targets, served_rows = indices
-        logprobs = logits[rows].log_softmax(-1)
-        chosen = logprobs.gather(1, torch.where(targets == SAMPLE, samples[served_rows], targets)[:, None])[:, 0]
-        top = logprobs.topk(min(max(count or 0 for _, _, count, _ in self._wanted), logits.shape[1]))
-        pairs = [
-            (self._index[o, tier], self._index[o, t])
-            for o, tier, _, lower in self._wanted[: self._probed]
-            for t in lower
-        ]
-        wide, narrow = logprobs[
-            torch.tensor(pairs, dtype=torch.long).view(-1, 2).T.to(logits.device, non_blocking=True)
-        ]
-        return [chosen, top.indices, top.values, (wide.exp() * (wide - narrow)).sum(-1)]
+        """Launches the work, with a row for each tier of each wanted output, in order. The probed come first."""
+        table, probed = list[tuple[int, int, int, int]](), 0
+        for output, target, _, _, tiers in self._wanted:
+            served_row = len(table) + len(tiers) - 1
+            table += [(self._place[output, tier], target, self.places[output], served_row) for tier in tiers]
+            probed = len(table) if output < self._probed else probed
+        places, targets, served_places, served_rows = (
+            torch.tensor(table).to(logits.device, non_blocking=logits.is_cuda).T
+        )
+        logprobs = logits[places].log_softmax(-1)
+        chosen = logprobs.gather(1, torch.where(targets == SAMPLE, samples[served_places], targets)[:, None])[:, 0]
+        top = logprobs.topk(min(max(wanted.top or 0 for wanted in self._wanted), logits.shape[1]))
+        served = logprobs[served_rows[:probed]]
+        return [chosen, top.indices, top.values, (served.exp() * (served - logprobs[:probed])).sum(-1)]
 
-    def read(self, samples: Ints, computed: list[np.ndarray], results: Results) -> None:
-        chosen, top_ids, top_values, divergences = (array.tolist() for array in computed)
-        for output, tier, count, lower in self._wanted:
-            index = self._index[output, tier]
+    def read(self, by_read: Results, computed: list[Any]) -> Results:
+        """Puts the samples back in the plan's order, and adds what `compute` gave."""
+        results = by_read._replace(ids=[by_read.ids[place] for place in self.places])
+        chosen, top_ids, top_values, divergences = computed
+        end = 0
+        for output, _, count, by_tier, tiers in self._wanted:
+            first, end = end, end + len(tiers)
             if count is not None:
-                by_tier = [chosen[self._index[output, t]] for t in (*lower, tier)] if output in self._by_tier else []
-                top = tuple(zip(top_ids[index][:count], top_values[index][:count], strict=True))
-                results.scores[output] = Score(chosen[index], top, tuple(by_tier))
+                top = tuple(zip(top_ids[end - 1][:count], top_values[end - 1][:count], strict=True))
+                results.scores[output] = Score(chosen[end - 1], top, tuple(chosen[first:end]) if by_tier else ())
             if output < self._probed:
-                results.divergences.extend((tier, t, max(divergences.pop(0), 0.0)) for t in lower)
-                results.agreements.append(samples[self._rows[self._index[output, 0]]] == results.ids[output])
+                results.divergences.extend((tiers[-1], t, max(divergences[first + t], 0.0)) for t in tiers[:-1])
+                results.agreements.append(by_read.ids[self._place[output, 0]] == results.ids[output])
+        return results

@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
 
+from tierserve.backends.sampling import noise_seed
 from tierserve.engine.kv_cache import Lease, Prefix
 from tierserve.engine.messages import Request, Score
 from tierserve.routing.job import Job
 from tierserve.routing.latency import Work
 
+COLDEST = 1e-5  # a temperature below this is greedy
 PATIENCE = 30.0  # seconds after which a request without a live budget ranks with the urgent ones
 
 
@@ -21,7 +23,11 @@ class Sequence(Job):
     request: Request
     tokens: list[int]  # the prompt, the answer so far, then any drafts
     prefix: Prefix
-    stepwise: bool  # each sample depends on the tokens before it, so none can be launched ahead
+    seed: int
+    filters: tuple[float, int, float, float]  # temperature, top-k, top-p, min-p
+    scored: bool  # its answer's log-probabilities are wanted
+    edited: bool  # its logits are changed before sampling...
+    stepwise: bool  # ...in a way that depends on its last token, so no step can be launched ahead
     lease: Lease | None = None
     drafted: int = 0
     awaited: int = -1  # the output, of the step in flight, that gives its last token
@@ -31,6 +37,31 @@ class Sequence(Job):
     advanced_at: float = 0.0
     announced: bool = False  # its `Prefill` is sent
     ended: bool = False
+
+    @classmethod
+    def of(cls, request: Request, tier: int, vocab_size: int) -> "Sequence":
+        sampling = request.sampling
+        penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+        temperature = sampling.temperature if sampling.temperature >= COLDEST else 0.0
+        return cls(
+            request=request,
+            tokens=list(request.prompt),
+            prefix=Prefix.salted(request.cache_salt),
+            seed=noise_seed(sampling.seed, sampling.choice),
+            filters=(temperature, min(max(sampling.top_k, 0), vocab_size), sampling.top_p, sampling.min_p),
+            scored=request.top_logprobs is not None or request.tier_logprobs,
+            edited=bool(penalised or sampling.grammar or sampling.logit_bias or request.min_tokens),
+            stepwise=bool(penalised or sampling.grammar),
+            budget=request.budget,
+            arrival=request.arrival,
+            priority=request.priority,
+            prompt_length=len(request.prompt),
+            max_tokens=request.max_tokens,
+            open_ended=bool(request.stop_ids) and request.min_tokens < request.max_tokens,
+            floor=request.min_tier,
+            tier=tier,
+            cached=[],
+        )
 
     @property
     def rank(self) -> tuple[int, float, int]:
@@ -56,6 +87,9 @@ class Run(NamedTuple):
     length: int
     scored: int  # of its rows, how many score the next prompt token
     sampled: int  # how many sample; they end the run, and the scored ones come just before
+
+
+Output = tuple[Sequence, int, int, int]  # its row in the step, the tier read, and the position that it predicts
 
 
 class Plan(NamedTuple):
