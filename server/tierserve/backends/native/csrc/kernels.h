@@ -12,7 +12,7 @@ namespace tierserve {
 // offsets from one pointer, whichever row it starts at.
 struct Operand {
   struct Scale {
-    float step;    // the value of one int8 unit
+    float step;    // the value of one integer unit
     int32_t bias;  // what the integer sum starts from
   };
   char* values;

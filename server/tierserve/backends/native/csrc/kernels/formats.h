@@ -15,7 +15,7 @@ struct Format {
   using Weight = WeightType;
   using Input = InputType;
   static constexpr int kDepth = sizeof(uint32_t) / sizeof(Weight);
-  static constexpr bool kIntegerSums = std::is_same_v<Input, int8_t>;
+  static constexpr bool kIntegerSums = std::is_integral_v<Input>;
   static constexpr int32_t kWeightOffset = offset;  // added to each stored weight
   using Sum = std::conditional_t<kIntegerSums, Ints, Floats>;
 };
@@ -64,12 +64,20 @@ constexpr int kTileRows = 5;  // 10 sums, 4 widened weights and an input, in 16 
 
 using BFloat16Format = Widened<BFloat16>;
 
-// The input's sign moves to the weight. Both are then within 127, so the 16-bit sum of two products cannot saturate.
-struct Int8Format : Format<int8_t, int8_t> {
-  static INLINE Ints dot(Ints sum, Words word, const int8_t* x) {
-    const __m256i inputs = _mm256_set1_epi32(read<int32_t>(x));
-    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(inputs), _mm256_sign_epi8(__m256i(word), inputs));
-    return sum + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+// AVX2's byte product saturates unless signs are moved about, which costs more than widening to 16 bits does.
+// A word's even and odd bytes widen in place, so `narrow` orders each four inputs as 0, 2, 1, 3.
+INLINE void narrow(int16_t* to, Floats x) {
+  const Halves halves = __builtin_convertvector(Ints(x + kRounder), Halves);
+  write(to, __builtin_shufflevector(halves, halves, 0, 2, 1, 3, 4, 6, 5, 7));
+}
+
+struct Int8Format : Format<int8_t, int16_t> {
+  static INLINE Ints dot(Ints sum, Words word, const int16_t* x) {
+    const __m256i even = _mm256_srai_epi16(_mm256_slli_epi16(__m256i(word), 8), 8);
+    const __m256i odd = _mm256_srai_epi16(__m256i(word), 8);
+    sum += Ints(_mm256_madd_epi16(even, _mm256_set1_epi32(read<int32_t>(x))));
+    asm("" : "+x"(sum));  // or GCC adds the two products first, and runs out of registers
+    return sum + Ints(_mm256_madd_epi16(odd, _mm256_set1_epi32(read<int32_t>(x + 2))));
   }
 };
 

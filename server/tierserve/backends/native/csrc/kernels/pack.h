@@ -1,6 +1,8 @@
 // Converts weights, once, and inputs, every step, to the form that the tile reads.
 #pragma once
 
+#include <limits>
+
 #include "../kernels.h"
 #include "norm.h"
 #include "tile.h"
@@ -8,11 +10,12 @@
 namespace tierserve {
 namespace {
 
-// The value of one int8 unit. The floor keeps its inverse finite.
-INLINE float int8_step(const float* x, int count) {
+// The value of one unit of the integer type that is to hold x. The floor keeps its inverse finite.
+template <class Integer>
+INLINE float step_for(const float* x, int count) {
   Floats largest = splat(1e-30f);
   for (int i = 0; i < count; i += kLanes) largest = larger(magnitude(load(x + i, count - i)), largest);
-  return max_of(largest) * (1.f / 127);
+  return max_of(largest) * (1.f / std::numeric_limits<Integer>::max());
 }
 
 // Fills the last vector with zeros.
@@ -27,7 +30,7 @@ void pack_panel(const Matrix& matrix, const Block& block, int panel, const float
   for (int output = 0; output < outputs; output++, weights += block.inputs) {
     const int lane = matrix.epilogue == Epilogue::swiglu ? output % 2 * kLanes + output / 2 : output;
     uint32_t* word = reinterpret_cast<uint32_t*>(block.panel(panel)) + lane;
-    const float step = std::is_same_v<typename F::Weight, int8_t> ? int8_step(weights, block.inputs) : 1;
+    const float step = std::is_same_v<typename F::Weight, int8_t> ? step_for<int8_t>(weights, block.inputs) : 1;
     write(word, block.scale * step);
     for (int index = 0; index < block.groups; index++) {
       const Group group = matrix.groups[index];
@@ -42,7 +45,7 @@ void pack_panel(const Matrix& matrix, const Block& block, int panel, const float
 template <class F>
 INLINE void stage_group(const float* x, int count, typename F::Input* to, Operand::Scale& scale) {
   if constexpr (F::kIntegerSums) {
-    const float step = int8_step(x, count), factor = 1 / step;
+    const float step = step_for<typename F::Input>(x, count), factor = 1 / step;
     Floats total{};
     for (int i = 0; i < count; i += kLanes) {
       const Floats scaled = load(x + i, count - i) * factor;
