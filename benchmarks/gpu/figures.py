@@ -17,6 +17,7 @@ from tierserve.backends.base import Backend
 from tierserve.backends.torch_backend import TorchBackend
 from tierserve.backends.triton.backend import TritonBackend
 from tierserve.backends.triton.startup import STEPS, relative_error, trial_batches
+from tierserve.engine.collector import calm_collector
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.engine import Engine
 from tierserve.model.describe import describe
@@ -35,7 +36,9 @@ class Figures:
     @cached_property
     def engine(self) -> Engine:
         pool = KV_CACHE_SHARE * torch.cuda.mem_get_info()[0] / 2**20
-        return Engine(self.model, EngineConfig(device="cuda", kv_cache_mb=pool))
+        engine = Engine(self.model, EngineConfig(device="cuda", kv_cache_mb=pool))
+        calm_collector()
+        return engine
 
     @property
     def backend(self) -> TritonBackend:

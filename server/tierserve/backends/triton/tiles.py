@@ -1,4 +1,4 @@
-"""Tile sizes by the number of rows. They come from a sweep on an H100, and shrink to fit a smaller card."""
+"""Tile sizes by the number of rows. They are chosen for an H100, and shrink to fit a smaller card."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
