@@ -149,11 +149,12 @@ def test_an_old_backlog_does_not_block_a_fresh_budget():
     assert fresh.kept
 
 
-def test_reject_keeps_its_promises_under_a_flood():
-    calls = with_fields(poisson(500, 100, 64, 32), latency_budget_ms=2 * alone("max"), on_budget_miss="reject")
-    accepted = [result for result in drive(simulator(), calls) if result.status == "ok"]
+def test_reject_keeps_its_promises_with_room_to_spare_under_a_flood():
+    budget = 2 * alone("max")
+    calls = with_fields(poisson(500, 100, 64, 32), latency_budget_ms=budget, on_budget_miss="reject")
+    accepted = [result for result in drive(simulator(machine=Machine(noise=0.15)), calls) if result.status == "ok"]
     assert 30 < len(accepted) < 200
-    assert summarize(accepted).kept >= 0.95
+    assert sum(1000 * result.latency < 0.98 * budget for result in accepted) >= 0.95 * len(accepted)
 
 
 def test_a_budget_that_no_server_could_keep_is_not_worth_a_retry():

@@ -50,7 +50,7 @@ class Composer:
         if paced or due:
             step.decode(patient, limit * (1 - share))
             leeway = min(limit, paced[0][0] * LEEWAY) if paced else limit
-            step.decode(answers, min(max(leeway, step.seconds * ANSWER_RIDE), limit * (1 - share)))
+            step.decode(answers, max(min(leeway, limit * (1 - share)), min(step.seconds * ANSWER_RIDE, limit)))
             step.read(due, limit)
             step.read(prompts, leeway)
         else:

@@ -5,6 +5,8 @@ from math import inf
 
 from tierserve.routing.budget import Budget
 
+PLANNED_SHARE = 0.96  # of a budget; margins on the time left shrink to nothing with it, and a reply has yet to be sent
+
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Job:
@@ -42,8 +44,12 @@ class Job:
 
     @property
     def first_token_due(self) -> float:
-        return inf if self.generated else self.arrival + self.budget.first_token
+        return inf if self.generated else self.arrival + PLANNED_SHARE * self.budget.first_token
+
+    @property
+    def last_token_due(self) -> float:
+        return self.arrival + PLANNED_SHARE * self.budget.total
 
     def due(self, tokens: int) -> float:
         """When the per-token budget wants this many tokens written."""
-        return self.first_token_at + self.budget.per_token * max(tokens - 1, 1)
+        return self.first_token_at + PLANNED_SHARE * self.budget.per_token * max(tokens - 1, 1)

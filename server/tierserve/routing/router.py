@@ -52,7 +52,7 @@ class Router:
         """Judges jobs that arrive together. It moves none of the others: `review` does that."""
         for job in newcomers:
             if job.budget and not job.background:
-                job.horizon, job.deadline = self._horizon(job), job.arrival + job.budget.total
+                job.horizon, job.deadline = self._horizon(job), job.last_token_due
             job.tier = job.idle_tier = self._solo.highest(job, job.tier, self._horizon(job), ENTRY_STRAIN)
         if now < self._precedent.until and len(newcomers) == 1 and (verdict := self._follow(newcomers[0], now)):
             return [verdict]
@@ -120,9 +120,11 @@ class Router:
         after = balance.least_strain(balance.everyone)
         limits = [PROMISE_STRAIN if job.budget.on_miss == "reject" else LOST_STRAIN for job in new]
         lost = {job for job, strain, limit in zip(new, after[earlier:], limits, strict=True) if strain > limit}
-        if len(lost) < len(new) and len(missing := np.flatnonzero(after[:earlier] > 1)):
-            before = balance.least_strain(balance.everyone[:earlier])
-            if any(before[index] <= 1 and guarded[index].priority <= new[0].priority for index in missing):
+        promised = np.array([job.budget.on_miss == "reject" for job in guarded[:earlier]], bool)
+        rooms = np.where(promised, PROMISE_STRAIN, 1.0)  # a promise keeps the room that it was made with
+        if len(lost) < len(new) and (squeezed := after[:earlier] > rooms).any():
+            harmed = squeezed & (promised | (balance.least_strain(balance.everyone[:earlier]) <= 1))
+            if any(guarded[index].priority <= new[0].priority for index in np.flatnonzero(harmed)):
                 lost = set(new)  # first come, first kept
         tiers = {job: job.floor for job in lost}
         if len(lost) < len(new):
@@ -159,7 +161,7 @@ class Router:
                     self.latency.work(*((each.floor, each.prompt_length + each.max_tokens // 2, 1) for each in jobs))
                 )
                 reserve = max(job.max_tokens - job.horizon, 0) * floor_step / ENTRY_STRAIN
-                job.deadline = job.arrival + job.budget.total - reserve
+                job.deadline = job.last_token_due - reserve
         return Balance(Outlook(jobs, self.latency, now), lambda tier: self._stretch(tier, CAUTION))
 
     def _expect(

@@ -4,6 +4,8 @@ from math import exp
 
 MEMORY = 4.0  # seconds
 CALM = 1.0  # seconds of imagined quiet, so that one arrival is not a trend
+SURGE_MEMORY = 0.3  # seconds
+COINCIDENCE = 1.5  # this many arrivals in that time are chance; more are a surge
 LEARNING_RATE = 0.05
 
 
@@ -17,22 +19,28 @@ class Traffic:
     def __init__(self) -> None:
         self.answer_length = 32.0  # of requests that may stop early
         self.correction = 1.0  # real latency over forecast
-        self._prompts = self._answers = self._busy = self._updated = 0.0
+        self._prompts = self._answers = self._arrivals = self._surge = self._busy = self._updated = 0.0
 
     def advance(self, now: float, busy: bool) -> None:
         kept = exp((self._updated - now) / MEMORY)
         self._prompts *= kept
         self._answers *= kept
+        self._arrivals *= kept
+        self._surge *= exp((self._updated - now) / SURGE_MEMORY)
         self._busy = self._busy * kept + busy * MEMORY * (1 - kept)
         self._updated = now
 
     def arrived(self, prompt_tokens: int, answer_tokens: int) -> None:
         self._prompts += prompt_tokens
         self._answers += answer_tokens
+        self._arrivals += 1
+        self._surge += 1
 
     def rates(self) -> tuple[float, float]:
         """Prompt tokens and answer tokens a second."""
-        return self._prompts / (self._busy + CALM), self._answers / (self._busy + CALM)
+        surging = (self._surge - COINCIDENCE) / SURGE_MEMORY / max(self._arrivals, 1)
+        per_second = max(1 / (self._busy + CALM), surging)
+        return self._prompts * per_second, self._answers * per_second
 
     def learn_length(self, tokens: int) -> None:
         self.answer_length += LEARNING_RATE * (tokens - self.answer_length)
