@@ -1,4 +1,4 @@
-"""The examples in the client's manual run as they are written."""
+"""The manual's examples run as they are written, on the bundled supernet."""
 
 import re
 import subprocess
@@ -8,13 +8,16 @@ import pytest
 
 from tests.serving import ROOT, serving
 
-PAGES = "".join((ROOT / page).read_text() for page in ("docs/client.md", "client/README.md"))
-EXAMPLES = [block for block in re.findall(r"```(python|sh)\n(.*?)```", PAGES, re.S) if "127.0.0.1" in block[1]]
+PAGES = "".join(
+    (ROOT / page).read_text() for page in ("README.md", "docs/budgets.md", "docs/client.md", "client/README.md")
+)
+BLOCKS = re.findall(r"```(python|sh)\n(.*?)```", PAGES, re.S)
+EXAMPLES = [(language, code) for language, code in BLOCKS if "127.0.0.1" in code or "tierserve.LLM" in code]
 
 
 @pytest.fixture(scope="module")
 def server():
-    with serving() as server:
+    with serving(None) as server:
         yield server
 
 
