@@ -5,7 +5,7 @@ import { byId, element, rounded, sized, tinted, verdict } from "./dom.js";
 import { answerLength, leadIn, promptBody } from "./prompt.js";
 import { forecastMs, tierMix } from "./tiers.js";
 
-const SHORTEST_PROPOSAL_MS = 50; // below this, one hiccup of the machine decides the outcome
+const SHORTEST_PROPOSAL_MS = 100; // below this, one hiccup of the machine decides the outcome
 
 const [slider, field] = [byId("budget-slider"), byId("budget-ms")];
 let chosen = false; // until a budget is picked or used, it follows the forecasts
@@ -44,8 +44,7 @@ export async function writeOnBudget(tiers, signal) {
   const answer = byId("answer");
   answer.replaceChildren(leadIn(body.prompt));
   showMix([]);
-  // The answer runs to its full length, since the budget was set for that.
-  const own = { ...body, min_tokens: body.max_tokens, latency_budget_ms: budget };
+  const own = { ...body, latency_budget_ms: budget };
   const routing = await fetchAnswer(own, forecastMs(tiers.at(-1), body.max_tokens), signal, (text, name) => {
     if (answer.lastChild.dataset.tier !== name) {
       const run = tinted(element("span"), tiers.find((tier) => tier.name === name));

@@ -9,7 +9,8 @@ export const answerLength = () => byId("length").valueAsNumber;
 export function promptBody() {
   const seed = Math.floor(Math.random() * 2 ** 31);
   const temperature = byId("temperature").valueAsNumber;
-  return { prompt: byId("prompt").value, max_tokens: answerLength(), temperature, seed };
+  // Answers run to their full length, so that speeds compare and the forecasts apply.
+  return { prompt: byId("prompt").value, min_tokens: answerLength(), max_tokens: answerLength(), temperature, seed };
 }
 
 // The end of the prompt, to stand before the text that continues it.
