@@ -87,6 +87,7 @@ def test_a_budget_is_reported_as_kept_or_missed(browser, server):
         page.fill("#budget-ms", "0.1")
         assert press(page, "budget").startswith("Budget missed")
         expect(page.locator("#segments")).to_have_text("low: 8 tokens")
+        assert all(page.get_attribute("#budget-slider", end).isdecimal() for end in ("min", "max"))
 
 
 @pytest.mark.parametrize("tpot_ms", [0.01, 100], ids=["whole", "streamed"])

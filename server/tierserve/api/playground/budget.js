@@ -32,7 +32,8 @@ export function fitBudget(tiers) {
   const [low, top] = [tiers[0], tiers.at(-1)];
   const [fast, slow] = [forecastMs(low, tokens), forecastMs(top, tokens)];
   byId("budget-hint").textContent = `Forecast: ${rounded(fast)} ms at ${low.name}, ${rounded(slow)} ms at ${top.name}`;
-  Object.assign(slider, { min: fast / 2, max: 2 * Math.max(slow, SHORTEST_PROPOSAL_MS) });
+  // Whole numbers: at a fractional end, Chromium can round the slider out of range and then block the form.
+  Object.assign(slider, { min: Math.ceil(fast / 2), max: Math.ceil(2 * Math.max(slow, SHORTEST_PROPOSAL_MS)) });
   if (!chosen) setBudget(Math.max(slow, SHORTEST_PROPOSAL_MS));
   slider.value = field.value;
 }
