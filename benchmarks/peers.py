@@ -140,9 +140,10 @@ def main() -> None:
     if args.openvino_python:
         starts |= {f"OpenVINO {kind}": openvino(args, kind) for kind in ("F16", "Q8_0")}
     limits = measure_roofline(args.threads)
-    print(f"{args.model} on {args.threads} threads\n{machine()}\n{limits}\n", flush=True)
     with ExitStack() as stack:
         speeds = best_speeds({name: stack.enter_context(start) for name, start in starts.items()}, args.rounds)
+    limits = limits.best(measure_roofline(args.threads))
+    print(f"{args.model} on {args.threads} threads\n{machine()}\n{limits}\n")
     report(speeds, describe(open_model(args.model)), limits)
 
 

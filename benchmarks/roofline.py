@@ -13,6 +13,13 @@ class Roofline:
     bytes_per_second: float
     operations_per_second: dict[str, float]  # by dtype; empty without AVX-512
 
+    def best(self, other: "Roofline") -> "Roofline":
+        """A neighbour can only lower a reading, and a low limit flatters whatever is set against it."""
+        peaks = {
+            dtype: max(peak, other.operations_per_second[dtype]) for dtype, peak in self.operations_per_second.items()
+        }
+        return Roofline(max(self.bytes_per_second, other.bytes_per_second), peaks)
+
     def __str__(self) -> str:
         peaks = (f"{peak / 1e9:.0f} GOP/s in {dtype}" for dtype, peak in self.operations_per_second.items())
         return ", ".join([f"{self.bytes_per_second / 1e9:.1f} GB/s", *peaks])

@@ -2,7 +2,9 @@
 
 import argparse
 from collections.abc import Iterator, Sequence
+from statistics import median
 
+import numpy as np
 import uvloop
 
 from benchmarks.costs import operations, step_bytes, weight_bytes
@@ -10,13 +12,13 @@ from benchmarks.direct import Run
 from benchmarks.harness import machine, serve
 from benchmarks.roofline import Roofline, measure_roofline
 from benchmarks.streams import seconds_for
-from tierserve.backends.base import DType
 from tierserve.bench.load import replay
 from tierserve.bench.wire import Target
 from tierserve.bench.workload import Call
 from tierserve.model.blocks import Network
 from tierserve.model.describe import describe
 from tierserve.model.source import open_model
+from tierserve.model.spec import Tier
 
 PROMPT, LONG_PROMPT, PREFILL = 16, 2000, 512
 STREAMS_PER_TIER = 3
@@ -32,39 +34,46 @@ def token_seconds(url: str, call: Call) -> float:
     return result.per_token
 
 
-def measure(
-    url: str, network: Network, dtype: DType, limits: Roofline, args: argparse.Namespace
-) -> Iterator[tuple[str, str]]:
+def call(tier: Tier, prompt: int | Sequence[int] = PROMPT, output: int = SAMPLED_TOKENS) -> Call:
+    return Call(0, prompt, output, {"tier": tier.name})
+
+
+def lone_streams(url: str, streams: list[tuple[Call, int]], args: argparse.Namespace) -> list[tuple[float, str]]:
+    """Takes calls and the bytes that each step reads. Gives each one's tokens a second, and a description.
+
+    On a shared host the bandwidth drifts from minute to minute, so each round measures it again.
+    """
+    rounds = []
+    for _ in range(args.rounds):
+        bandwidth = measure_roofline(args.threads).bytes_per_second
+        speeds = [1 / token_seconds(url, each) for each, _ in streams]
+        rounds.append([(speed, speed * read / bandwidth) for speed, (_, read) in zip(speeds, streams, strict=True)])
+    return [(speed, f"{speed:.1f} tokens/s, {share:.0%} of bandwidth") for speed, share in np.median(rounds, axis=0)]
+
+
+def measure(url: str, network: Network, limits: Roofline, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
     tiers, top = network.spec.tiers, network.spec.tiers[-1]
+    streams = [(call(tier), weight_bytes(network, [Run(tier.index, 0, 1)], args.dtype)) for tier in tiers]
+    speeds, descriptions = zip(*lone_streams(url, streams, args), strict=True)
+    yield from zip((f"One stream at {tier.name}" for tier in tiers), descriptions, strict=True)
+    yield f"{tiers[0].name} against {top.name}", f"{speeds[0] / speeds[-1]:.2f}×"
 
-    def call(tier: str, prompt: int | Sequence[int] = PROMPT, output: int = SAMPLED_TOKENS) -> Call:
-        return Call(0, prompt, output, {"tier": tier})
+    prompt = call(top, LONG_PROMPT).prompt_ids()
+    seconds_for(url, [call(top, prompt, 1)])  # the rounds then find it in the prefix cache
+    read = step_bytes(network, [Run(top.index, LONG_PROMPT + SAMPLED_TOKENS // 2, 1)], args.dtype)
+    ((_, description),) = lone_streams(url, [(call(top, prompt), read)], args)
+    yield f"One stream at a context of {LONG_PROMPT:,}, KV counted", description
 
-    def pace(seconds: float, bytes_read: int) -> str:
-        rate = bytes_read / seconds
-        return f"{1 / seconds:.1f} tokens/s, {rate / 1e9:.1f} GB/s: {rate / limits.bytes_per_second:.0%} of bandwidth"
-
-    rounds = [[token_seconds(url, call(tier.name)) for tier in tiers] for _ in range(args.rounds)]
-    paces = [min(seconds) for seconds in zip(*rounds, strict=True)]
-    for tier, seconds in zip(tiers, paces, strict=True):
-        yield f"One stream at {tier.name}", pace(seconds, weight_bytes(network, [Run(tier.index, 0, 1)], dtype))
-    yield f"{tiers[0].name} against {top.name}", f"{paces[-1] / paces[0]:.2f}×"
-
-    # Later rounds find the prompt in the prefix cache.
-    long = call(top.name, call(top.name, LONG_PROMPT).prompt_ids())
-    seconds = min(token_seconds(url, long) for _ in range(args.rounds))
-    read = step_bytes(network, [Run(top.index, LONG_PROMPT + SAMPLED_TOKENS // 2, 1)], dtype)
-    yield f"One stream at a context of {LONG_PROMPT:,}, KV counted", pace(seconds, read)
-
-    seconds = min(seconds_for(url, [call(top.name, PREFILL, 1)]) for _ in range(args.rounds))
-    rate, peak = operations(network, [Run(top.index, 0, PREFILL)]) / seconds, limits.operations_per_second.get(dtype)
-    share = f": {rate / peak:.0%} of peak" if peak else ""
+    seconds = median(seconds_for(url, [call(top, PREFILL, 1)]) for _ in range(args.rounds))
+    rate = operations(network, [Run(top.index, 0, PREFILL)]) / seconds
+    peak = limits.operations_per_second.get(args.dtype)
+    share = f", {rate / peak:.0%} of peak" if peak else ""
     yield f"Prefill of {PREFILL} tokens", f"{PREFILL / seconds:.0f} tokens/s, {rate / 1e9:.0f} GOP/s{share}"
 
-    groups = [[call(tier.name, output=args.tokens)] * STREAMS_PER_TIER for tier in tiers]
+    groups = [[call(tier, output=args.tokens)] * STREAMS_PER_TIER for tier in tiers]
     everyone = [each for group in groups for each in group]
     times = [(seconds_for(url, everyone), sum(seconds_for(url, group) for group in groups)) for _ in range(args.rounds)]
-    shared, apart = (len(everyone) * args.tokens / min(seconds) for seconds in zip(*times, strict=True))
+    shared, apart = len(everyone) * args.tokens / np.median(times, axis=0)
     label = f"{len(everyone)} streams in shared steps, against one tier at a time"
     yield label, f"{shared:.0f} against {apart:.0f} tokens/s: {shared / apart:.2f}×"
 
@@ -75,16 +84,17 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "int8"], default="bfloat16")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=96, help="that each of the shared streams writes")
-    parser.add_argument("--rounds", type=int, default=3, help="the best is reported")
+    parser.add_argument("--rounds", type=int, default=3, help="the median is reported")
     args = parser.parse_args()
 
     network = describe(open_model(args.model))
     limits = measure_roofline(args.threads)
-    print(f"{args.model} in {args.dtype} on {args.threads} threads\n{machine()}\n{limits}\n")
     flags = ["--dtype", args.dtype, "--threads", args.threads, "--kv-cache-mb", KV_CACHE_MB]
     with serve(args.model, "--backend", "native", "--speculate", "off", *flags) as server:
+        limits = limits.best(measure_roofline(args.threads))
+        print(f"{args.model} in {args.dtype} on {args.threads} threads\n{machine()}\n{limits}\n")
         print("| Measure | Result |\n| --- | --- |")
-        for label, result in measure(server.url, network, args.dtype, limits, args):
+        for label, result in measure(server.url, network, limits, args):
             print(f"| {label} | {result} |", flush=True)
         spec = network.spec
         weights = weight_bytes(network, [Run(tier.index, 0, 1) for tier in spec.tiers], "bfloat16")
