@@ -60,14 +60,15 @@ tests:
       - {series: 'up{job="tierserve",instance="dead"}', values: 1x4 0x20}
       - {series: 'up{job="tierserve",instance="once"}', values: 1x8 0 1x20}
       - {series: 'up{job="other",instance="other"}', values: 0x30}
-      - {series: 'tierserve_process_start_time_seconds{job="tierserve",instance="once"}', values: 0x8 _ 600x20}
-      - {series: 'tierserve_process_start_time_seconds{job="tierserve",instance="loop"}', values: 0x2 180x2 360x2 540x20}
+      - {series: 'process_start_time_seconds{job="tierserve",instance="once"}', values: 0x8 _ 600x20}
+      - {series: 'process_start_time_seconds{job="tierserve",instance="loop"}', values: 0x2 180x2 360x2 540x20}
     alert_rule_test:
       - alertname: TierserveEngineDown
         eval_time: 10m
         exp_alerts:
           - exp_labels: {job: tierserve, instance: dead, severity: critical}
             exp_annotations: {summary: dead does not answer}
+      - {alertname: TierserveEngineRestarting, eval_time: 4m}
       - alertname: TierserveEngineRestarting
         eval_time: 15m
         exp_alerts:
@@ -101,6 +102,7 @@ tests:
       - {series: 'tierserve_requests_waiting{job="tierserve",instance="idle"}', values: 0x20}
       - {series: 'tierserve_steps_total{job="tierserve",instance="idle"}', values: 7x20}
     alert_rule_test:
+      - {alertname: TierserveEngineStalled, eval_time: 1m}
       - alertname: TierserveEngineStalled
         eval_time: 5m
         exp_alerts:

@@ -44,7 +44,7 @@ groups:
           summary: "{{ $labels.instance }} does not answer"
 
       - alert: TierserveEngineRestarting
-        expr: changes(tierserve_process_start_time_seconds{job="tierserve"}[30m]) >= 2
+        expr: changes(process_start_time_seconds{job="tierserve"}[30m]) >= 2
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has restarted {{ $value }} times in 30 minutes"
