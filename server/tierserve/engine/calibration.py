@@ -30,7 +30,8 @@ def shape_of(network: Network) -> Shape:
     return Shape(trunk, shares([network.readout]), tuple(map(network.spec.kv_values, network.spec.tiers)))
 
 
-def calibrate(latency: LatencyModel, backend: Backend, spec: Spec) -> None:
+def calibrate(latency: LatencyModel, backend: Backend, spec: Spec, whole_step: float) -> None:
+    """`whole_step` is what the engine takes for the first case. The excess is its Python, which every step pays."""
     samples = []
     for runs in _cases(backend, spec):
         times = list[float]()
@@ -40,7 +41,8 @@ def calibrate(latency: LatencyModel, backend: Backend, spec: Spec) -> None:
         samples.append((latency.work(*runs), sorted(times)[(len(times) - 1) // 2]))
         if min(times) > SLOW_STEP and len(samples) > 3:
             break
-    latency.calibrate(samples)
+    python = max(whole_step - samples[0][1], 0.0)
+    latency.calibrate([(work, seconds + python) for work, seconds in samples])
 
 
 def _cases(backend: Backend, spec: Spec) -> list[Runs]:

@@ -1,5 +1,6 @@
 """The engine: plan a step, run it, record what it gave."""
 
+import statistics
 import time
 from collections.abc import Sequence
 
@@ -15,6 +16,8 @@ from tierserve.model.describe import describe
 from tierserve.model.model import Model
 from tierserve.routing.latency import LatencyModel
 
+REHEARSED_TOKENS = 7
+
 
 class Engine:
     """Synchronous: call `step` while it is `busy`, and `submit` and `abort` in between."""
@@ -22,20 +25,18 @@ class Engine:
     def __init__(self, model: Model, config: EngineConfig, backend: Backend | None = None) -> None:
         self.model, network = model, describe(model)
         if backend is None:
-            dtype = None if config.dtype == "auto" else config.dtype
-            setup = choose_setup(
-                network, model.vocabulary.size, config.device, dtype, config.threads, config.kv_cache_mb
-            )
+            dtype, ids = None if config.dtype == "auto" else config.dtype, model.vocabulary.size
+            setup = choose_setup(network, ids, config.device, dtype, config.threads, config.kv_cache_mb)
             backend = build_backend(network, setup, config.backend)
         self.backend, setup = backend, backend.setup
-        self.latency = LatencyModel(shape_of(network), setup.max_rows)
-        if config.calibrate:
-            calibrate(self.latency, backend, model.spec)
-        self.scheduler = Scheduler(model.spec, config, self.latency, setup.pages, setup.max_outputs)
         self.overlap = setup.device.type == "cuda"  # launch a step before reading the last
+        self.latency = LatencyModel(shape_of(network), setup.max_rows)
+        self.scheduler = Scheduler(model.spec, config, self.latency, setup.pages, setup.max_outputs)
         self._executor = Executor(model, backend, self.scheduler.cache)
         self._flight: Flight | None = None
         self._began: float | None = None  # a step's price includes the caller's time since the last
+        if config.calibrate:
+            calibrate(self.latency, backend, model.spec, self._rehearse())
 
     @property
     def busy(self) -> bool:
@@ -74,6 +75,18 @@ class Engine:
         self.scheduler.tick(now)
         jobs = list(self.scheduler.sequences.values())
         return [Forecast(*times) for times in self.scheduler.router.quotes(jobs, now)]
+
+    def _rehearse(self) -> float:
+        """Serves a few tokens at the lowest tier, and gives the time of a whole step."""
+        self.submit(
+            [Request(id=-1, prompt=[0], max_tokens=REHEARSED_TOKENS, min_tier=0, max_tier=0, arrival=time.monotonic())]
+        )
+        times = []
+        while self.busy:
+            began = time.perf_counter()
+            self.step()
+            times.append(time.perf_counter() - began)
+        return statistics.median(times)
 
     def _land(self, flight: Flight) -> None:
         results = self._executor.collect(flight)

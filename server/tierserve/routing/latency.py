@@ -135,6 +135,8 @@ class LatencyModel:
         return self.slowdown * seconds
 
     def calibrate(self, samples: Sequence[tuple[Work, float]]) -> None:
+        self._samples.clear()  # of steps that were judged by the units alone
+        self._speed.value = self._trend.value = self.slowdown = 1.0
         typical = float(np.median([seconds / self.seconds(work) for work, seconds in samples]))
         self._units *= typical  # a GPU is a hundred times off the units
         self._anchor += CALIBRATION_WEIGHT * self._equations(samples)
