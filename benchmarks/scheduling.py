@@ -27,7 +27,7 @@ def main() -> None:
         if step == WARM_UP:
             spent.clear()
         requests = []
-        for _ in range(min(RUNNING - len(scheduler.sequences), 4)):
+        for _ in range(min(RUNNING - len(scheduler.ledger.sequences), 4)):
             call = Call(0, 128, rng.randint(64, 192))
             call = call.with_fields(latency_budget_ms=call.output * rng.uniform(12, 24))
             requests.append(to_request(call, model.spec, call.prompt_ids(), now))
@@ -41,9 +41,9 @@ def main() -> None:
         now += (seconds := GPU.seconds(simulator.latency.shape, plan.work))
         simulator.latency.observe(plan.work, seconds, now)
         runs += len(plan.runs) * (step >= WARM_UP)
-        scheduler.launched(plan, now)
-        scheduler.record(plan, Results([1] * sum(plan.work.outputs), {}, {}, [], []), now)
-        scheduler.take_report()
+        scheduler.ledger.launched(plan, now)
+        scheduler.ledger.record(plan, Results([1] * sum(plan.work.outputs), {}, {}, [], []), now)
+        scheduler.ledger.take_report()
         clock.append(time.thread_time_ns())
         for part, began, ended in zip(("admit", "plan", "record"), clock, clock[1:], strict=False):
             spent[part] += ended - began

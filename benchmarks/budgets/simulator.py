@@ -60,21 +60,21 @@ class Simulator:
 
     @property
     def busy(self) -> bool:
-        return self.scheduler.busy
+        return self.scheduler.ledger.busy
 
     def submit(self, requests: Sequence[Request]) -> list[Admission] | Refusal:
         return self.scheduler.submit(requests, self.now)
 
     def abort(self, request_id: int) -> None:
-        self.scheduler.abort(request_id)
+        self.scheduler.ledger.abort(request_id)
 
     def step(self) -> Report:
         if plan := self.scheduler.plan(self.now):
-            self.scheduler.launched(plan, self.now)
+            self.scheduler.ledger.launched(plan, self.now)
             seconds = self.machine.seconds(self.latency.shape, plan.work) * self.machine.slowdown(self.now)
             seconds *= self._random.lognormvariate(0, self.machine.noise)
             self.now += seconds
             self.latency.observe(plan.work, seconds, self.now)
             ids = self._random.choices(SAMPLED_IDS, k=sum(plan.work.outputs))
-            self.scheduler.record(plan, Results(ids, {}, {}, [], []), self.now)
-        return self.scheduler.take_report()
+            self.scheduler.ledger.record(plan, Results(ids, {}, {}, [], []), self.now)
+        return self.scheduler.ledger.take_report()

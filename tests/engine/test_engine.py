@@ -91,7 +91,7 @@ def test_after_moving_down_tokens_are_the_lower_tiers_to_the_bit(dtype):
     transcript = Transcript(engine)
     for _ in range(10):
         transcript.step()
-    held, sequence = engine.load().kv_usage, engine.scheduler.sequences[moved.id]
+    held, sequence = engine.load().kv_usage, engine.scheduler.ledger.sequences[moved.id]
     engine.scheduler.roster.move_down(sequence, 1)
     assert engine.load().kv_usage == held * 5 / 8
     [answer] = transcript.finish([moved])

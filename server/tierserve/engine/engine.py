@@ -40,7 +40,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return self.scheduler.busy or self._flight is not None
+        return self.scheduler.ledger.busy or self._flight is not None
 
     def submit(self, requests: Sequence[Request]) -> list[Admission] | Refusal:
         """Admits all of the requests or none."""
@@ -49,7 +49,7 @@ class Engine:
         return self.scheduler.submit(requests, time.monotonic()) if requests else []
 
     def abort(self, request_id: int) -> None:
-        self.scheduler.abort(request_id)
+        self.scheduler.ledger.abort(request_id)
 
     def step(self) -> Report:
         now, previous = time.monotonic(), self._flight
@@ -58,14 +58,14 @@ class Engine:
         if plan := self.scheduler.plan(now):
             plan.work.stalled = self.overlap and previous is None
             flight = self._executor.launch(plan, previous)
-            can_run_ahead = self.scheduler.launched(plan, now) and self.overlap
+            can_run_ahead = self.scheduler.ledger.launched(plan, now) and self.overlap
         self._flight = flight if can_run_ahead else None
         for landing in (previous, flight):
             if landing is not None and landing is not self._flight:
                 self._land(landing)
         if not (plan and self.busy):
             self._began = None
-        return self.scheduler.take_report()
+        return self.scheduler.ledger.take_report()
 
     def load(self) -> Load:
         return self.scheduler.load()
@@ -73,7 +73,7 @@ class Engine:
     def forecasts(self) -> list[Forecast]:
         now = time.monotonic()
         self.scheduler.tick(now)
-        jobs = list(self.scheduler.sequences.values())
+        jobs = list(self.scheduler.ledger.sequences.values())
         return [Forecast(*times) for times in self.scheduler.router.quotes(jobs, now)]
 
     def _rehearse(self) -> float:
@@ -94,4 +94,4 @@ class Engine:
         if self._began and not flight.plan.probing:
             self.latency.observe(flight.plan.work, now - self._began, now)
         self._began = now
-        self.scheduler.record(flight.plan, results, now)
+        self.scheduler.ledger.record(flight.plan, results, now)

@@ -1,16 +1,16 @@
-"""Admits requests, plans steps and records their results. It touches no tensor and reads no clock."""
+"""Admits requests and plans steps. It touches no tensor and reads no clock."""
 
 from collections import abc
 from math import inf
 from operator import attrgetter
 
-from tierserve.backends.batch import PAGE_TOKENS
 from tierserve.engine.compose import Composer
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.kv_cache import KVCache, blocks_for
-from tierserve.engine.messages import Admission, Ending, EndReason, Load, Prefill, Refusal, Report, Request, Token
+from tierserve.engine.ledger import Ledger
+from tierserve.engine.messages import Admission, Load, Refusal, Request
 from tierserve.engine.roster import Roster
-from tierserve.engine.sequence import Plan, Results, Run, Sequence
+from tierserve.engine.sequence import Plan, Run, Sequence
 from tierserve.engine.speculation import Speculator
 from tierserve.engine.step_builder import StepBuilder
 from tierserve.errors import InvalidRequest
@@ -20,7 +20,6 @@ from tierserve.routing.router import Router
 
 REVIEW_STEPS = 8  # tiers are reviewed this often, and after every arrival
 PROBE_STEPS = 64  # one step in this many also reads the lower tiers out, which costs under 1%
-UNKNOWN = 0  # holds the place of a token that is launched but not yet read
 
 
 class Scheduler:
@@ -30,12 +29,10 @@ class Scheduler:
         self.cache = KVCache(pages, heads, spec.nested, config.max_running, spec.seq_len)
         self.router = Router(latency, [tier.loss for tier in spec.tiers])
         self.roster = Roster(self.cache, spec.nested, config.prefix_cache, latency.max_rows)
-        self.sequences: dict[int, Sequence] = {}
         self._composer = Composer(latency, max_outputs)
         self._speculator = Speculator(config.speculate if spec.nested else "off", latency)
-        self._report = Report()
-        self._truncating: set[Sequence] = set()
-        self._steps = self._review_at = self._foreground = 0
+        self.ledger = Ledger(self.roster, self.router, self._speculator)
+        self._steps = self._review_at = 0
 
     def submit(self, requests: abc.Sequence[Request], now: float) -> list[Admission] | Refusal:
         newcomers = [self._sequence(request) for request in requests]
@@ -43,7 +40,7 @@ class Scheduler:
         if len(self.roster.waiting) >= max(self.config.max_queue, 1) and not self._sheddable(newcomers[0]):
             wait = now - min(sequence.arrival for sequence in self.roster.waiting)
             return Refusal("queue_full", newcomers[0].tier, wait, min(wait, 1.0))
-        verdicts = self.router.admit(list(self.sequences.values()), newcomers, now)
+        verdicts = self.router.admit(list(self.ledger.sequences.values()), newcomers, now)
         for sequence, verdict in zip(newcomers, verdicts, strict=True):
             if sequence.budget and sequence.budget.on_miss == "reject" and not verdict.keeps_budget:
                 hopeful = self.router.keepable_when_idle(sequence)
@@ -51,32 +48,24 @@ class Scheduler:
                     "budget", verdict.tier, verdict.predicted, min(verdict.predicted, 1.0) if hopeful else None
                 )
         if len(self.roster.waiting) >= max(self.config.max_queue, 1):
-            self.end(self.roster.waiting[-1], "shed", "The queue is full, and background work gives way first.")
-        contended = self._foreground > 0
+            self.ledger.end(self.roster.waiting[-1], "shed", "The queue is full, and background work gives way first.")
+        contended = self.ledger.foreground > 0
         for sequence, verdict in zip(newcomers, verdicts, strict=True):
             sequence.tier, sequence.late = verdict.tier, not verdict.keeps_budget
-            self.sequences[sequence.request.id] = sequence
-            self.roster.add(sequence)
-            self._foreground += not sequence.background
-            if sequence.budget.on_miss == "truncate":
-                self._truncating.add(sequence)
+            self.ledger.open(sequence)
             if contended and not (sequence.background or sequence.late):
                 unread = sequence.prompt_length - sequence.cached[sequence.tier]
                 self.router.traffic.arrived(unread, self.router.expected_tokens(sequence))
         self._review_at = self._steps
         return [Admission(verdict.tier, verdict.predicted) for verdict in verdicts]
 
-    def abort(self, request_id: int) -> None:
-        if sequence := self.sequences.get(request_id):
-            self.end(sequence, "aborted")
-
     def tick(self, now: float) -> None:
-        self.router.traffic.advance(now, self._foreground > 0)
-        if not self.sequences:
+        self.router.traffic.advance(now, self.ledger.foreground > 0)
+        if not self.ledger.sequences:
             self.latency.rest(now)
 
     def plan(self, now: float) -> Plan | None:
-        """Chooses a step. The caller reads its tokens, then calls `launched`, and later `record`."""
+        """Chooses a step. The caller reads its tokens, then tells the ledger: `launched`, and later `record`."""
         self.tick(now)
         longest = self._truncate(now)
         if self._steps >= self._review_at and now >= self.router.reviewed_until:
@@ -94,70 +83,6 @@ class Scheduler:
         self._steps += 1
         probing = self.spec.nested and self._steps % PROBE_STEPS == 0 and not drafters
         return Plan(step.runs, step.work, bool(drafters), probing)
-
-    def launched(self, plan: Plan, now: float) -> bool:
-        """Advances the sequences before their samples are known. Says if another step can be planned so."""
-        output, blind = 0, not plan.drafting and not self._speculator.keen
-        for sequence, _, _, length, scored, sampled in plan.runs:
-            sequence.advanced_at = now
-            output += scored + sampled
-            if plan.drafting:
-                continue
-            sequence.computed += length
-            if sampled == 1:
-                sequence.tokens.append(UNKNOWN)
-                sequence.generated += 1
-                sequence.awaited = output - 1
-            if scored or sampled > 1 or sequence.stepwise:
-                blind = False
-        return blind
-
-    def record(self, plan: Plan, results: Results, now: float) -> None:
-        self._report.steps += 1
-        self._report.mixed_steps += plan.runs[0].tier != plan.runs[-1].tier
-        self._report.divergences += results.divergences
-        for agreed in results.agreements:
-            self._speculator.note(agreed)
-        for sequence, message in results.faults.items():
-            self.end(sequence, "error", message)
-        output = 0
-        for run in plan.runs:
-            sequence, _, start, length, scored, sampled = run
-            output += scored + sampled
-            if sequence.ended:
-                continue
-            if plan.drafting:
-                sequence.tokens.append(results.ids[output - 1])
-                sequence.drafted += 1
-                continue
-            if not sequence.announced:
-                self._read_prompt(run, results, output - sampled, now)
-            if sampled == 1:
-                sequence.tokens[start + length] = results.ids[output - 1]
-                if len(sequence.tokens) == start + length + 1:
-                    sequence.awaited = -1
-                self._emit(run, start + length, results, output - 1, now)
-            elif sampled:
-                self._verify(run, results, output - sampled, now)
-            if sequence.lease and start + length >= sequence.lease.published + PAGE_TOKENS:
-                self.roster.publish(sequence, start + length)
-
-    def end(self, sequence: Sequence, reason: EndReason, message: str = "") -> None:
-        if not sequence.ended:
-            sequence.ended = True
-            del self.sequences[sequence.request.id]
-            self.roster.remove(sequence)
-            self._truncating.discard(sequence)
-            self._foreground -= not sequence.background
-            self._report.endings.append(Ending(sequence.request.id, reason, sequence.tier, message))
-
-    def take_report(self) -> Report:
-        report, self._report = self._report, Report()
-        return report
-
-    @property
-    def busy(self) -> bool:
-        return bool(self.sequences or self._report.endings)
 
     def load(self) -> Load:
         running = [0] * len(self.spec.tiers)
@@ -189,20 +114,20 @@ class Scheduler:
     def _truncate(self, now: float) -> float:
         """Ends the answers that have no time for another token, and gives the time to the next such deadline."""
         longest = inf
-        for sequence in list(self._truncating):
+        for sequence in list(self.ledger.truncating):
             left = sequence.arrival + sequence.budget.total - now
             if left < 2 * self.latency.single_step(sequence.tier, sequence.computed):
-                self.end(sequence, "deadline")
+                self.ledger.end(sequence, "deadline")
             else:
                 longest = min(longest, left / 2)
         return longest
 
     def _review(self, now: float) -> None:
         self._review_at = self._steps + REVIEW_STEPS
-        moves, lost = self.router.review(list(self.sequences.values()), now)
+        moves, lost = self.router.review(list(self.ledger.sequences.values()), now)
         for sequence, tier in moves:
             if sequence.started_at < inf:
-                self._report.moves.append((sequence.tier, tier))
+                self.ledger.report.moves.append((sequence.tier, tier))
             self.roster.move_down(sequence, tier)
         if lost:
             self.roster.rerank()
@@ -219,48 +144,3 @@ class Scheduler:
             if sequence.lease and start + length + drafting > sequence.lease.capacity:
                 self.roster.make_room(sequence, start + length + drafting)
         return len(self.roster.running) == running
-
-    def _read_prompt(self, run: Run, results: Results, first_sampled: int, now: float) -> None:
-        sequence = run.sequence
-        sequence.prompt_scores += [
-            results.scores[output] for output in range(first_sampled - run.scored, first_sampled)
-        ]
-        if run.start + run.length >= sequence.prompt_length:
-            sequence.announced, sequence.first_token_at = True, now
-            self._report.prefills.append(
-                Prefill(sequence.request.id, run.tier, sequence.reused, sequence.started_at, sequence.prompt_scores)
-            )
-            if not sequence.max_tokens:
-                self.roster.publish(sequence, sequence.prompt_length)
-                self.end(sequence, "length")
-
-    def _emit(self, run: Run, position: int, results: Results, output: int, now: float) -> None:
-        sequence, token = run.sequence, results.ids[output]
-        request = sequence.request
-        degraded = run.tier < sequence.idle_tier and sequence.priority <= 0
-        self._report.tokens.append(Token(request.id, token, run.tier, degraded, results.scores.get(output)))
-        stopped = token in request.stop_ids
-        if stopped or position + 1 - sequence.prompt_length == sequence.max_tokens:
-            self.roster.publish(sequence, position)
-            self.router.learn(sequence, now)
-            sequence.tier = run.tier  # a move since the launch wrote nothing
-            self.end(sequence, "stop" if stopped else "length")
-
-    def _verify(self, run: Run, results: Results, first: int, now: float) -> None:
-        """Keeps the served tier's samples, up to and including the first that differs from its draft."""
-        sequence = run.sequence
-        drafts = sequence.tokens[run.start + 1 :]
-        del sequence.tokens[run.start + 1 :]
-        sequence.drafted = accepted = 0
-        for output, draft in enumerate([*drafts, None], first):
-            sequence.computed = len(sequence.tokens)
-            sequence.tokens.append(results.ids[output])
-            sequence.generated += 1
-            self._emit(run, sequence.computed, results, output, now)
-            agreed = draft == results.ids[output]
-            accepted += agreed
-            if draft is not None:
-                self._speculator.note(agreed)
-            if sequence.ended or not agreed:
-                break
-        self._report.drafts.append((run.tier, len(drafts), accepted))
