@@ -4,7 +4,7 @@ import pytest
 
 from tests.backends.contract import CASES
 from tests.engine.driving import Transcript, expected, make_engine, request, run
-from tests.gpu.devices import DEVICE, needs_gpu, on_gpu
+from tests.gpu.devices import DEVICE, on_gpu
 from tierserve.backends.triton import startup
 from tierserve.engine.messages import Sampling
 from tierserve.routing.budget import Budget
@@ -48,25 +48,25 @@ def test_seeded_text_survives_drafting_preemption_and_chunking(settings):
         assert answer.logprobs == pytest.approx(wanted.logprobs, abs=1e-3)
 
 
-@needs_gpu
+def torch_ids(prompt, tier, length):
+    return run(make_engine("shell_uneven", "torch"), [request(prompt, tier, length)])[0].ids
+
+
 def test_a_prefix_cached_at_max_serves_low():
-    engine = triton_engine()
-    run(engine, [request(PROMPT, 4)])
-    [answer] = run(engine, [request(PROMPT, 0)])
-    assert answer.prefill.cached_tokens == 48
-    assert answer.ids == run(make_engine(backend="torch"), [request(PROMPT, 0)])[0].ids
+    engine = triton_engine("shell_uneven")
+    run(engine, [request(PROMPT[:18], 2, 1)])
+    [answer] = run(engine, [request(PROMPT[:18], 0, 2)])
+    assert answer.prefill.cached_tokens == 16
+    assert answer.ids == torch_ids(PROMPT[:18], 0, 2)
 
 
-@needs_gpu
 def test_after_moving_down_the_text_is_the_lower_tiers():
-    engine, moved = triton_engine(), request(PROMPT, 4, 30, min_tier=0, budget=Budget(total=3600))
+    engine, moved = triton_engine("shell_uneven"), request(PROMPT[:4], 2, 5, min_tier=0, budget=Budget(total=3600))
     engine.submit([moved])
     transcript = Transcript(engine)
-    for _ in range(10):
+    for _ in range(2):
         transcript.step()
-    engine.scheduler.roster.move_down(engine.scheduler.sequences[moved.id], 1)
+    engine.scheduler.roster.move_down(engine.scheduler.ledger.sequences[moved.id], 0)
     [answer] = transcript.finish([moved])
-    wide = [token.tier for token in answer.tokens].count(4)
-    [wanted] = run(make_engine(backend="torch"), [request(PROMPT + answer.ids[:wide], 1, 30 - wide)])
-    assert wide < 30
-    assert answer.ids[wide:] == wanted.ids
+    assert [token.tier for token in answer.tokens] == [2, 2, 0, 0, 0]
+    assert answer.ids[2:] == torch_ids(PROMPT[:4] + answer.ids[:2], 0, 3)

@@ -8,6 +8,7 @@ import torch
 
 from tests.backends.contract import CASES, build, check_golden, check_nesting, ints
 from tests.gpu.devices import DEVICE, needs_gpu, on_gpu
+from tests.gpu.offline import TARGETS
 from tierserve.backends.base import Setup
 from tierserve.backends.torch_backend import TorchBackend
 from tierserve.backends.triton.backend import TritonBackend
@@ -75,8 +76,9 @@ def test_odd_shapes_match_torch(shape, dtype):
     check_alike(backend, reference, batches_for(reference, [(140, 7), (3, 1)]))
 
 
-def test_bfloat16_matches_torch():
-    backend, reference = twins(TINY | SMALL, "bfloat16")
+def test_bfloat16_with_a_real_cards_tiles_matches_torch(monkeypatch):
+    monkeypatch.setattr("tierserve.backends.triton.backend.INTERPRETER", TARGETS[80])
+    backend, reference = twins(TINY | SMALL | {"base_width": 48, "ffn_hidden": 40}, "bfloat16")
     check_alike(backend, reference, batches_for(reference, [(20, 3), (1, 1)]))
 
 

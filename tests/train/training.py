@@ -28,7 +28,6 @@ supported = [2, 3, 4]
 [data]
 batch_size = 4
 valid_tokens = 100
-early_seq_len = 16
 
 [optim]
 lr = 0.004
@@ -40,7 +39,6 @@ warmup_steps = 0
 decay_start = 6
 
 [system]
-precision = "float32"
 tensorboard = false
 device = "cpu"
 """

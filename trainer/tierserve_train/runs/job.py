@@ -36,7 +36,7 @@ class Job:
             spec = replace(spec, vocab_size=math.ceil(vocabulary.size / 64) * 64)
         if self.seq_len > spec.seq_len:
             raise ConfigError(f"data.seq_len is above the model's context of {spec.seq_len}: raise model.seq_len too.")
-        if self.seq_len % (self.config.data.early_seq_len or 1):
+        if self.seq_len % min(self.seq_len, self.config.data.early_seq_len or 1):
             raise ConfigError(f"data.early_seq_len must divide the sequence length, which is {self.seq_len}.")
         return spec
 

@@ -113,7 +113,8 @@ class _Run:
         """Until the decay, sequences may be cut into shorter ones: the same tokens, for less attention."""
         inputs, targets = self.train.for_step(step)
         early = self.config.data.early_seq_len if step <= self.config.schedule.decay_start else None
-        return (inputs.view(-1, early), targets.view(-1, early)) if early else (inputs, targets)
+        length = min(self.train.seq_len, early or self.train.seq_len)
+        return inputs.view(-1, length), targets.view(-1, length)
 
     def _plan(self, done: int) -> str:
         steps, batches, world = self.config.schedule.steps, self.train, self.world
