@@ -14,15 +14,15 @@ _DEMO: Table = {
         "type": "shell",
         "vocab_size": 2048,
         "seq_len": 512,
-        "n_layers": 4,
+        "n_layers": 6,
         "base_width": 32,
         "head_dim": 32,
         "ffn_hidden": 96,
         "supported": [4, 5, 6, 7, 8],
     },
-    "data": {"batch_size": 4, "early_seq_len": 128, "valid_tokens": 2**14},
-    "optim": {"lr": 0.003, "weight_decay": 0.2, "betas": [0.9, 0.99]},
-    "schedule": {"steps": 1300, "warmup_steps": 100, "decay_start": 800},
+    "data": {"batch_size": 8, "early_seq_len": 128, "valid_tokens": 2**15},
+    "optim": {"lr": 0.003, "weight_decay": 0.2, "betas": [0.9, 0.98]},
+    "schedule": {"steps": 2400, "warmup_steps": 100, "decay_start": 1400},
 }
 
 # For `--init-from` and `grow`, which bring their own model.

@@ -48,6 +48,14 @@ def rotate(heads: Tensor, table: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
+def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Causal attention over [batch, positions, heads, features]."""
+    dtype = torch.float32 if v.is_cpu else v.dtype  # a CPU's backward pass takes three times as long in bfloat16
+    with torch.autocast("cpu", enabled=False):
+        heads = (part.transpose(1, 2).to(dtype) for part in (q, k, v))
+        return F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).to(v.dtype)
+
+
 class Weight(nn.Module):
     """A lone tensor, of which a tier reads the first columns."""
 
@@ -136,8 +144,7 @@ class Attention(nn.Module):
             rotate(standardise(heads, spec) * gain.upto(width).view(-1, spec.head_dim), table).to(v.dtype)
             for heads, gain in ((q, self.q_norm), (k, self.k_norm))
         )
-        attended = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in (q, k, v)), is_causal=True)
-        attended = attended.transpose(1, 2).flatten(2)
+        attended = attend(q, k, v).flatten(2)
         if self.gate is not None:
             attended = attended * torch.sigmoid(self.gate(x, size))
         output: Tensor = self.out(attended, size)
