@@ -1,5 +1,6 @@
 """The real scheduler in the simulator: its invariants under any traffic, and its policy."""
 
+import math
 import random
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -155,6 +156,19 @@ def test_reject_keeps_its_promises_with_room_to_spare_under_a_flood():
     accepted = [result for result in drive(simulator(machine=Machine(noise=0.15)), calls) if result.status == "ok"]
     assert 30 < len(accepted) < 200
     assert sum(1000 * result.latency < 0.98 * budget for result in accepted) >= 0.95 * len(accepted)
+
+
+@pytest.mark.parametrize("slowdown", [lambda now: 1.0, lambda now: 1.3 + 0.25 * math.sin(4 * now)])
+def test_promises_and_cutoffs_hold_in_a_flood_of_both_on_an_unsteady_machine(slowdown):
+    calls = [
+        call.with_fields(latency_budget_ms=2 * alone("max"), on_budget_miss="reject" if n % 10 else "truncate")
+        for n, call in enumerate(poisson(2000, 100, 64, 32))
+    ]
+    results = drive(simulator(machine=Machine(slowdown=slowdown)), calls)
+    for mode in ("reject", "truncate"):
+        served = [r for r in results if r.status == "ok" and r.call.fields["on_budget_miss"] == mode]
+        assert len(served) > 100
+        assert sum(1000 * r.latency <= r.call.fields["latency_budget_ms"] for r in served) >= 0.95 * len(served)
 
 
 def test_a_budget_that_no_server_could_keep_is_not_worth_a_retry():

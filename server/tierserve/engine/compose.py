@@ -33,12 +33,12 @@ class Composer:
         self._owed = 0.0
 
     def compose(self, sequences: list[Sequence], now: float, longest: float) -> StepBuilder:
-        """`sequences` each have a gap to close, and come in order of rank."""
+        """`sequences` each have a gap to close, and come in order of rank. `longest` suits those to be truncated."""
         step = StepBuilder(self.latency, self.max_outputs)
         sequences = self._relieve_neglect(step, sequences, now)
         paced, due, answers, prompts, background = _classify(sequences, now)
         if paced or due:
-            self._budget_seen_at = now
+            self._budget_seen_at, longest = now, inf  # live budgets set their own limit, and lost ones none
         top_step = self.latency.single_step(self.latency.tier_count - 1)
         patient = self._take_tightest(step, paced)
         if now - self._budget_seen_at < VIGILANCE:

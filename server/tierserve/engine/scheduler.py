@@ -19,6 +19,8 @@ from tierserve.routing.latency import LatencyModel
 from tierserve.routing.router import Router
 
 REVIEW_STEPS = 8  # tiers are reviewed this often, and after every arrival
+STEP_MARGIN = 1.5  # a step may take this many times its forecast
+REPLY = 0.002  # seconds from an answer's end to its client
 PROBE_STEPS = 64  # one step in this many also reads the lower tiers out, which costs under 1%
 
 
@@ -67,7 +69,7 @@ class Scheduler:
     def plan(self, now: float) -> Plan | None:
         """Chooses a step. The caller reads its tokens, then tells the ledger: `launched`, and later `record`."""
         self.tick(now)
-        longest = self._truncate(now)
+        cutoff = min(map(_cutoff, self.ledger.truncating), default=inf)
         if self._steps >= self._review_at and now >= self.router.reviewed_until:
             self._review(now)
         while True:
@@ -76,7 +78,10 @@ class Scheduler:
             if not ready:
                 return None
             drafters = [s for s in self._speculator.drafters(ready, self._composer.slack) if s.awaited < 0]
-            step = self._draft(drafters) if drafters else self._composer.compose(ready, now, longest)
+            step = self._draft(drafters) if drafters else self._composer.compose(ready, now, (cutoff - now) / 2)
+            if cutoff < (end := now + STEP_MARGIN * step.seconds):
+                self._truncate(end)
+                return None  # so that those endings do not wait for a step
             if self._make_room(step.runs, bool(drafters)):
                 break
         step.runs.sort(key=attrgetter("tier"), reverse=True)
@@ -111,16 +116,9 @@ class Scheduler:
     def _sheddable(self, newcomer: Sequence) -> bool:
         return self.roster.waiting[-1].priority > max(newcomer.priority, 0)
 
-    def _truncate(self, now: float) -> float:
-        """Ends the answers that have no time for another token, and gives the time to the next such deadline."""
-        longest = inf
-        for sequence in list(self.ledger.truncating):
-            left = sequence.arrival + sequence.budget.total - now
-            if left < 2 * self.latency.single_step(sequence.tier, sequence.computed):
-                self.ledger.end(sequence, "deadline")
-            else:
-                longest = min(longest, left / 2)
-        return longest
+    def _truncate(self, end: float) -> None:
+        for sequence in [sequence for sequence in self.ledger.truncating if _cutoff(sequence) < end]:
+            self.ledger.end(sequence, "deadline")
 
     def _review(self, now: float) -> None:
         self._review_at = self._steps + REVIEW_STEPS
@@ -144,3 +142,7 @@ class Scheduler:
             if sequence.lease and start + length + drafting > sequence.lease.capacity:
                 self.roster.make_room(sequence, start + length + drafting)
         return len(self.roster.running) == running
+
+
+def _cutoff(sequence: Sequence) -> float:
+    return sequence.arrival + sequence.budget.total - REPLY

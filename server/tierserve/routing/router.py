@@ -99,6 +99,8 @@ class Router:
         """Takes note of a job that ran to its end."""
         if job.open_ended:
             self.traffic.learn_length(job.generated)
+        if job.horizon and job.budget.on_miss == "reject" and now > job.last_token_due:
+            self.traffic.learn_close_call()
         if job.generated == self.expected_tokens(job) and not (job.late or job.background):
             self.traffic.learn_latency((now - job.arrival) / job.forecast)
 
@@ -114,14 +116,15 @@ class Router:
         """The tiers that change once the newcomers are in, and the newcomers whose budgets cannot be kept."""
         new = [job for job in newcomers if job.guarded]
         guarded = [job for job in others if job.guarded] + new if new else []
-        if not new or (balance := self._balance(guarded, now)).holds(ENTRY_STRAIN):
+        if not new or (balance := self._balance(guarded, now)).holds(ENTRY_STRAIN - self.traffic.wariness):
             return {}, set()
         earlier = len(guarded) - len(new)
         after = balance.least_strain(balance.everyone)
-        limits = [PROMISE_STRAIN if job.budget.on_miss == "reject" else LOST_STRAIN for job in new]
+        promise = PROMISE_STRAIN - self.traffic.wariness * bool(earlier)
+        limits = [promise if job.budget.on_miss == "reject" else LOST_STRAIN for job in new]
         lost = {job for job, strain, limit in zip(new, after[earlier:], limits, strict=True) if strain > limit}
         promised = np.array([job.budget.on_miss == "reject" for job in guarded[:earlier]], bool)
-        rooms = np.where(promised, PROMISE_STRAIN, 1.0)  # a promise keeps the room that it was made with
+        rooms = np.where(promised, promise, 1.0)  # a promise keeps the room that it was made with
         if len(lost) < len(new) and (squeezed := after[:earlier] > rooms).any():
             harmed = squeezed & (promised | (balance.least_strain(balance.everyone[:earlier]) <= 1))
             if any(guarded[index].priority <= new[0].priority for index in np.flatnonzero(harmed)):
