@@ -38,8 +38,8 @@ def run(corpus, recipe):
     return ["run", "--data", corpus, "--config", recipe]
 
 
-@pytest.fixture(scope="session")
-def trained(run, tmp_path_factory):
+@pytest.fixture(scope="module")
+def trained(run, one_thread, tmp_path_factory):
     """A finished run. Copy it before changing it."""
     out = tmp_path_factory.mktemp("trained") / "run"
     command(*run, "--out", out, "--steps", 40, "--set", "system.tensorboard=true")

@@ -71,10 +71,10 @@ def _paper_presets() -> dict[str, Table]:
 
 
 def _small_presets() -> dict[str, Table]:
-    """The paper's smallest scale at a quarter of the width and an eighth of the depth: minutes on two cores."""
+    """The paper's smallest scale at a quarter of the width and a sixteenth of the depth: minutes on two cores."""
     rest: Table = {
-        "model": {"vocab_size": 1536, "seq_len": 128, "n_layers": 4},
-        "data": {"batch_size": 32, "valid_tokens": 2**17},
+        "model": {"vocab_size": 768, "seq_len": 128, "n_layers": 2},
+        "data": {"batch_size": 16, "valid_tokens": 2**16},
         "schedule": {"steps": 640, "warmup_steps": 32, "decay_start": 512},
         "system": {"checkpoint_every": 1000, "valid_every": 1000},
     }
