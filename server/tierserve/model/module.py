@@ -52,8 +52,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Causal attention over [batch, positions, heads, features]."""
     dtype = torch.float32 if v.is_cpu else v.dtype  # a CPU's backward pass takes three times as long in bfloat16
     with torch.autocast("cpu", enabled=False):
-        heads = (part.transpose(1, 2).to(dtype) for part in (q, k, v))
-        return F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).to(v.dtype)
+        queries, keys, values = (part.transpose(1, 2).to(dtype) for part in (q, k, v))
+        return F.scaled_dot_product_attention(queries, keys, values, is_causal=True).transpose(1, 2).to(v.dtype)
 
 
 class Weight(nn.Module):
