@@ -168,7 +168,9 @@ def test_promises_and_cutoffs_hold_in_a_flood_of_both_on_an_unsteady_machine(slo
     for mode in ("reject", "truncate"):
         served = [r for r in results if r.status == "ok" and r.call.fields["on_budget_miss"] == mode]
         assert len(served) > 100
-        assert sum(1000 * r.latency <= r.call.fields["latency_budget_ms"] for r in served) >= 0.95 * len(served)
+        late = [r.call.arrival for r in served if 1000 * r.latency > r.call.fields["latency_budget_ms"]]
+        assert len(late) <= 0.05 * len(served)
+        assert sum(arrival > 1 for arrival in late) <= 0.01 * len(served)  # by then it knows the machine's speed
 
 
 def test_a_budget_that_no_server_could_keep_is_not_worth_a_retry():

@@ -78,6 +78,7 @@ class Router:
         kept, moves = balance.keepable(), []
         for index in np.setdiff1d(balance.everyone, kept, assume_unique=True):
             guarded[index].late = True
+            self._learn_if_promised(guarded[index])  # at once: a late job may take long to end
         for job, tier in zip(guarded, balance.settle(kept, STAY_STRAIN), strict=True):
             tier = job.floor if job.late else tier
             if tier < job.tier:
@@ -99,8 +100,8 @@ class Router:
         """Takes note of a job that ran to its end."""
         if job.open_ended:
             self.traffic.learn_length(job.generated)
-        if job.horizon and job.budget.on_miss == "reject" and now > job.last_token_due:
-            self.traffic.learn_close_call()
+        if job.horizon and now > job.last_token_due:
+            self._learn_if_promised(job)
         if job.generated == self.expected_tokens(job) and not (job.late or job.background):
             self.traffic.learn_latency((now - job.arrival) / job.forecast)
 
@@ -111,6 +112,10 @@ class Router:
 
     def keepable_when_idle(self, job: Job) -> bool:
         return self._solo.strain(job, job.floor, job.max_tokens) <= PROMISE_STRAIN
+
+    def _learn_if_promised(self, job: Job) -> None:
+        if job.budget.on_miss == "reject":
+            self.traffic.learn_close_call()
 
     def _place(self, others: Sequence[Job], newcomers: Sequence[Job], now: float) -> tuple[dict[Job, int], set[Job]]:
         """The tiers that change once the newcomers are in, and the newcomers whose budgets cannot be kept."""
