@@ -7,8 +7,9 @@
 namespace tierserve {
 namespace {
 
-// With fewer rows, loads run far enough ahead by themselves, and prefetches only compete with them: by 8% on Zen 4.
-constexpr int kPrefetchRows = 3;
+// About what a core reads while one line comes from memory. From 4 to 8 KB is level on Zen 5, and makes a lone
+// stream 8 to 15% faster than no prefetch.
+constexpr size_t kPrefetchBytes = 6 << 10;
 
 using Sums = float[kTileRows][kPanelOutputs];
 
@@ -68,9 +69,11 @@ void multiply(const Matrix& matrix, const Patch& patch, const Operand& operand, 
   const char* panel = block.panel(patch.panel);
   const int output = block.start + patch.panel * kPanelOutputs;
   const int halved = matrix.epilogue == Epilogue::swiglu;
-  // Tiles are of even height, and each prefetches its part of the upcoming panel, so memory is read at a steady rate.
+  // Memory is read at a steady rate: tiles are of even height, and each prefetches its part of the upcoming panel.
+  // A lone tile just reads ahead of itself, as that panel lies next.
   const int tiles = ceil_div(patch.rows, kTileRows);
-  const size_t pace = patch.rows < kPrefetchRows ? 0 : 2 * ceil_div(sizeof(Words), tiles);
+  const size_t pace = 2 * ceil_div(sizeof(Words), tiles);
+  if (tiles == 1) upcoming = panel + kPrefetchBytes;
   Cursor ahead{upcoming, upcoming + pace / 2, pace};
   for (int tile = 0, first = patch.first_row; tile < tiles; tile++) {
     const int rows = (patch.first_row + patch.rows - first) / (tiles - tile);
