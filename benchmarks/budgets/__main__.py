@@ -63,7 +63,7 @@ def measure(trials: Trials, chosen: Sequence[str], first_rates: Sequence[float] 
     figures: dict[str, object] = {"highest_rate": {PINNED_MAX: top, ROUTED: routed}, "rate_ratio": routed / top}
     steady = max(run.load for run in trials.runs if run.label == ROUTED and run.load <= routed)
     if "low" in chosen or "overload" in chosen:
-        figures["pinned_low_highest_rate"] = low = trials.highest_rate(PINNED_LOW, start)
+        figures["pinned_low_highest_rate"] = low = trials.highest_rate(PINNED_LOW, steady)
         rates = sorted(run.load for run in trials.runs if run.label == ROUTED and run.load > top)
         figures["kept_minus_pinned_low"] = {r: trials.kept(ROUTED, r) - trials.kept(PINNED_LOW, r) for r in rates}
     if "overload" in chosen:
@@ -75,9 +75,7 @@ def measure(trials: Trials, chosen: Sequence[str], first_rates: Sequence[float] 
         rate = 0.7 * steady
         figures["kept_in_bursts"] = {series: trials.bursts(series, rate) for series in (ROUTED, PINNED_LOW)}
     if "background" in chosen:
-        figures["kept_beside_background_minus_without"] = trials.beside_background(steady, 4 * top) - trials.kept(
-            ROUTED, steady
-        )
+        figures["kept_beside_background_minus_without"] = trials.cost_of_background(steady, 4 * top)
     if "autocomplete" in chosen:
         figures["kept_in_autocomplete"] = {
             series: trials.autocomplete(series, 4).kept for series in (ROUTED, PINNED_MAX)

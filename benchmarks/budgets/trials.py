@@ -87,8 +87,11 @@ class Trials:
 
         return self.point("routed, reject", rate, workload)
 
-    def beside_background(self, rate: float, background_rate: float) -> float:
-        """Background requests run at max and come faster than the server could finish them alone."""
+    def cost_of_background(self, rate: float, background_rate: float) -> float:
+        """Background requests run at max and come faster than the server could finish them alone.
+
+        The run without them comes just before, because near the server's limit a drift in its speed outweighs them.
+        """
 
         def workload(calls: Sequence[Call]) -> list[Call]:
             end, rng = calls[-1].arrival, random.Random(0)
@@ -97,7 +100,8 @@ class Trials:
             filler = [Call(t, c.prompt, c.output, {"priority": 1}, end - t) for t, c in zip(times, sizes, strict=True)]
             return merge(calls, filler)
 
-        return self.point("routed, beside background", rate, workload).kept or 0.0
+        without = self.point("routed, no background", rate, list).kept or 0.0
+        return (self.point("routed, beside background", rate, workload).kept or 0.0) - without
 
     def autocomplete(self, series: str, clients: int, pause: float = 0.5, count: int = 300) -> Summary:
         """Each client's prompt grows by a few tokens a request. Half of the requests are dropped early."""
