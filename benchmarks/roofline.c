@@ -11,7 +11,7 @@ enum {
   PASSES = 7,
   STREAMS = 4,       // read at once by each thread
   LINES_AHEAD = 64,  // of the prefetch
-  CHAINS = 16,       // independent sums, enough to hide an instruction's latency
+  CHAINS = 14,       // independent sums: enough to hide an instruction's latency, and few enough for AVX2's registers
   ROUNDS = 10000000,
 };
 
@@ -46,24 +46,38 @@ static double best_rate(void (*work)(void), double amount) {
   return best;
 }
 
-#define DEFINE_LOOP(instruction)                                                        \
+#define DEFINE_LOOP(instruction, bytes)                                                 \
   static void instruction(void) {                                                       \
-    line zero = {0}, sums[CHAINS] = {0};                                                \
+    uint64_t __attribute__((vector_size(bytes))) zero = {0}, sums[CHAINS] = {0};        \
     for (int round = 0; round < ROUNDS; round++)                                        \
       _Pragma("GCC unroll 16") for (int chain = 0; chain < CHAINS; chain++)             \
           __asm__ volatile(#instruction " %1, %1, %0" : "+v"(sums[chain]) : "v"(zero)); \
   }
 
+// `operations` are those of one instruction, with a multiply-add as two.
+static inline void print_peak(const char *dtype, void (*loop)(void), double operations) {
+  printf(", \"%s\": %.0f", dtype, best_rate(loop, operations * ROUNDS * CHAINS * omp_get_max_threads()));
+}
+
 #if defined(__AVX512BF16__) && defined(__AVX512VNNI__)
-DEFINE_LOOP(vfmadd231ps)
-DEFINE_LOOP(vdpbf16ps)
-DEFINE_LOOP(vpdpbusd)
+DEFINE_LOOP(vfmadd231ps, 64)
+DEFINE_LOOP(vdpbf16ps, 64)
+DEFINE_LOOP(vpdpbusd, 64)
 
 static void print_peaks(void) {
-  const double instructions = 1.0 * ROUNDS * CHAINS * omp_get_max_threads();
-  printf(", \"float32\": %.0f", best_rate(vfmadd231ps, 32 * instructions));
-  printf(", \"bfloat16\": %.0f", best_rate(vdpbf16ps, 64 * instructions));
-  printf(", \"int8\": %.0f", best_rate(vpdpbusd, 128 * instructions));
+  print_peak("float32", vfmadd231ps, 32);
+  print_peak("bfloat16", vdpbf16ps, 64);
+  print_peak("int8", vpdpbusd, 128);
+}
+#elif defined(__AVX2__) && defined(__FMA__)
+DEFINE_LOOP(vfmadd231ps, 32)
+DEFINE_LOOP(vpmaddwd, 32)
+
+// With no exact product of the narrow types, both widen.
+static void print_peaks(void) {
+  print_peak("float32", vfmadd231ps, 16);
+  print_peak("bfloat16", vfmadd231ps, 16);
+  print_peak("int8", vpmaddwd, 32);
 }
 #else
 static void print_peaks(void) {}

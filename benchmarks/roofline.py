@@ -1,4 +1,4 @@
-"""The machine's limits: GB/s read from memory and, with AVX-512, billions of operations a second in each type."""
+"""The machine's limits: GB/s read from memory and, with AVX2 or AVX-512, billions of operations a second in each type."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 @dataclass(frozen=True)
 class Roofline:
     bytes_per_second: float
-    operations_per_second: dict[str, float]  # by dtype; empty without AVX-512
+    operations_per_second: dict[str, float]  # by dtype; empty without AVX2
 
     def best(self, other: "Roofline") -> "Roofline":
         """A neighbour can only lower a reading, and a low limit flatters whatever is set against it."""
