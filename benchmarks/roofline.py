@@ -1,4 +1,4 @@
-"""The machine's limits: GB/s read from memory and, with AVX2 or AVX-512, billions of operations a second in each type."""
+"""The machine's limits: GB/s read from memory and, on x86, billions of operations a second in each type."""
 
 import json
 import os
