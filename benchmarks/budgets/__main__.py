@@ -75,7 +75,7 @@ def measure(trials: Trials, chosen: Sequence[str], first_rates: Sequence[float] 
         rate = 0.7 * steady
         figures["kept_in_bursts"] = {series: trials.bursts(series, rate) for series in (ROUTED, PINNED_LOW)}
     if "background" in chosen:
-        figures["kept_beside_background_minus_without"] = trials.cost_of_background(steady, 4 * top)
+        figures["kept_beside_background_minus_without"] = trials.effect_of_background(steady, 4 * top)
     if "autocomplete" in chosen:
         figures["kept_in_autocomplete"] = {
             series: trials.autocomplete(series, 4).kept for series in (ROUTED, PINNED_MAX)

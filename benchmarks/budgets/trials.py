@@ -87,7 +87,7 @@ class Trials:
 
         return self.point("routed, reject", rate, workload)
 
-    def cost_of_background(self, rate: float, background_rate: float) -> float:
+    def effect_of_background(self, rate: float, background_rate: float) -> float:
         """Background requests run at max and come faster than the server could finish them alone.
 
         The run without them comes just before, because near the server's limit a drift in its speed outweighs them.
