@@ -50,6 +50,10 @@ class Engine:
 
     def abort(self, request_id: int) -> None:
         self.scheduler.ledger.abort(request_id)
+        if not self.scheduler.ledger.sequences:  # the caller need not step again before a pause
+            if self._flight:
+                self._land(self._flight)
+            self._flight = self._began = None
 
     def step(self) -> Report:
         now, previous = time.monotonic(), self._flight
@@ -63,9 +67,10 @@ class Engine:
         for landing in (previous, flight):
             if landing is not None and landing is not self._flight:
                 self._land(landing)
-        if not (plan and self.busy):
+        report = self.scheduler.ledger.take_report()
+        if not (plan and self.busy):  # a pause may follow, and it is no part of the next step
             self._began = None
-        return self.scheduler.ledger.take_report()
+        return report
 
     def load(self) -> Load:
         return self.scheduler.load()
