@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from benchmarks.direct import Run
 from tierserve.backends.base import DType, page_bytes
-from tierserve.backends.batch import PAGE_TOKENS
 from tierserve.model.blocks import Block, Network
+from tierserve.model.kv_layout import PAGE_TOKENS
 
 WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
 

@@ -14,9 +14,9 @@ from tierserve.backends.base import Backend
 from tierserve.backends.batch import Batch, Draws
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.engine import Engine
-from tierserve.engine.messages import Request, Sampling
 from tierserve.model.describe import describe
 from tierserve.model.source import open_model
+from tierserve.scheduling.messages import Request, Sampling
 
 STREAMS, STEPS = 16, 24
 

@@ -8,8 +8,8 @@ from collections import Counter
 from benchmarks.budgets.drive import to_request
 from benchmarks.budgets.simulator import Machine, Simulator
 from tierserve.bench.workload import Call
-from tierserve.engine.collector import calm_collector
 from tierserve.engine.config import EngineConfig
+from tierserve.engine.garbage_collection import freeze_heap
 from tierserve.engine.sequence import Results
 from tierserve.model.source import open_model
 
@@ -22,7 +22,7 @@ def main() -> None:
     simulator = Simulator(model, EngineConfig(), GPU, pages=200_000)
     scheduler, now, spent = simulator.scheduler, 1.0, Counter[str]()
     runs = 0
-    calm_collector()
+    freeze_heap()
     for step in range(WARM_UP + STEPS):
         if step == WARM_UP:
             spent.clear()

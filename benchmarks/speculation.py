@@ -7,8 +7,8 @@ from itertools import count
 
 from tierserve.engine.config import EngineConfig, Speculate
 from tierserve.engine.engine import Engine
-from tierserve.engine.messages import Request, Sampling
 from tierserve.model.source import open_model
+from tierserve.scheduling.messages import Request, Sampling
 
 OPENINGS = ["Once upon a time", "One day, a little dog", "Lily and Tom went to the", "The old king was sad because"]
 MODES: tuple[Speculate, ...] = ("off", "on", "auto")

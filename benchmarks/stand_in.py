@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from tierserve.cli import serve
-from tierserve.engine.link import Description
-from tierserve.engine.messages import Admission, Ending, Forecast, Load, Prefill, Refusal, Report, Request, Token
+from tierserve.engine.protocol import Description
 from tierserve.errors import TierserveError
 from tierserve.model.layout import tier_parameters
 from tierserve.model.source import open_model
+from tierserve.scheduling.messages import Admission, Ending, Forecast, Load, Prefill, Refusal, Report, Request, Token
 
 
 @dataclass

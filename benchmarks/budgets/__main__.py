@@ -14,9 +14,9 @@ from benchmarks.budgets.simulator import Machine, Simulator
 from benchmarks.budgets.trials import FIELDS, PINNED_LOW, PINNED_MAX, ROUTED, Replay, Trials
 from tierserve.bench.trace import read_trace
 from tierserve.bench.workload import Call, poisson
-from tierserve.engine.collector import calm_collector
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.engine import Engine
+from tierserve.engine.garbage_collection import freeze_heap
 from tierserve.model.source import open_model
 
 TRIALS = ("rates", "low", "overload", "bursts", "background", "autocomplete", "calm")
@@ -30,7 +30,7 @@ def replayer(on: str, source: str, dtype: str) -> Iterator[Replay]:
         yield lambda calls: drive(Simulator(model, EngineConfig(), Machine()), calls)
     elif on == "engine":
         engine = Engine(open_model(source), replace(EngineConfig(), dtype=dtype))  # type: ignore[arg-type]
-        calm_collector()
+        freeze_heap()
         yield lambda calls: drive(engine, calls)
     else:
         from benchmarks.harness import serve

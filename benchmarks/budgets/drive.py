@@ -12,9 +12,9 @@ from benchmarks.budgets.simulator import Simulator
 from tierserve.bench.result import BUDGET_FIELDS, Result, Status
 from tierserve.bench.workload import Call
 from tierserve.engine.engine import Engine
-from tierserve.engine.messages import Refusal, Request, Sampling
 from tierserve.model.spec import Spec
-from tierserve.routing.budget import Budget
+from tierserve.scheduling.budget import Budget
+from tierserve.scheduling.messages import Refusal, Request, Sampling
 
 STATUSES: dict[str, Status] = {"aborted": "abandoned", "shed": "rejected", "error": "failed"}
 _ids = count()

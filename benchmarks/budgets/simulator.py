@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from tierserve.engine.calibration import shape_of
 from tierserve.engine.config import EngineConfig
-from tierserve.engine.messages import Admission, Refusal, Report, Request
 from tierserve.engine.scheduler import Scheduler
 from tierserve.engine.sequence import Results
 from tierserve.model.describe import describe
 from tierserve.model.model import Model
-from tierserve.routing.latency import LatencyModel, Shape, Work
+from tierserve.scheduling.latency import LatencyModel, Shape, Work
+from tierserve.scheduling.messages import Admission, Refusal, Report, Request
 
 MAX_ROWS, MAX_OUTPUTS = 512, 256
 SAMPLED_IDS = range(32, 240)

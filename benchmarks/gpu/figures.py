@@ -17,9 +17,9 @@ from tierserve.backends.base import Backend
 from tierserve.backends.torch_backend import TorchBackend
 from tierserve.backends.triton.backend import TritonBackend
 from tierserve.backends.triton.startup import STEPS, relative_error, trial_batches
-from tierserve.engine.collector import calm_collector
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.engine import Engine
+from tierserve.engine.garbage_collection import freeze_heap
 from tierserve.model.describe import describe
 from tierserve.model.source import open_model
 
@@ -37,7 +37,7 @@ class Figures:
     def engine(self) -> Engine:
         pool = KV_CACHE_SHARE * torch.cuda.mem_get_info()[0] / 2**20
         engine = Engine(self.model, EngineConfig(device="cuda", kv_cache_mb=pool))
-        calm_collector()
+        freeze_heap()
         return engine
 
     @property

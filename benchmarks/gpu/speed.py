@@ -10,8 +10,8 @@ import numpy as np
 
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.engine import Engine
-from tierserve.engine.messages import Request, Sampling
 from tierserve.model.model import Model
+from tierserve.scheduling.messages import Request, Sampling
 
 GREEDY = Sampling(temperature=0)
 NUCLEUS = Sampling(temperature=0.8, top_p=0.95)

@@ -12,7 +12,7 @@ from tierserve.api.terms import Offer
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.launch import Launch
 from tierserve.errors import InvalidRequest, TierserveError
-from tierserve.routing.budget import Budget
+from tierserve.scheduling.budget import Budget
 from tierserve.text.answer import Answer
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]

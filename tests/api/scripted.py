@@ -4,7 +4,7 @@ import os
 import time
 
 from benchmarks.stand_in import StandIn, main
-from tierserve.engine.messages import Ending, Refusal
+from tierserve.scheduling.messages import Ending, Refusal
 
 
 class Scripted(StandIn):

@@ -7,9 +7,9 @@ from tests.api.calls import CHAT, COMPLETIONS, HELLO, TIERS, choice, complete, e
 from tests.engine.driving import Transcript, make_engine, request
 from tests.serving import SHELL
 from tierserve.engine.grammar import GrammarError, Grammars
-from tierserve.engine.messages import Sampling
 from tierserve.model.vocabulary import read_vocabulary
-from tierserve.routing.budget import Budget
+from tierserve.scheduling.budget import Budget
+from tierserve.scheduling.messages import Sampling
 from tierserve.text import schema
 
 PET = {

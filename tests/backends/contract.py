@@ -7,9 +7,10 @@ import torch
 from safetensors.torch import load_file
 
 from tierserve.backends.base import Setup
-from tierserve.backends.batch import PAGE_TOKENS, Batch, Draws
+from tierserve.backends.batch import Batch, Draws
 from tierserve.backends.sampling import noise_key, noise_seed
 from tierserve.model.describe import describe
+from tierserve.model.kv_layout import PAGE_TOKENS
 from tierserve.model.source import open_model
 
 GOLDEN = Path(__file__).parents[1] / "golden"

@@ -13,9 +13,9 @@ from tierserve.backends.base import Setup
 from tierserve.backends.choose import build_backend
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.engine import Engine
-from tierserve.engine.messages import Request, Sampling
 from tierserve.model.describe import describe
 from tierserve.model.source import open_model
+from tierserve.scheduling.messages import Request, Sampling
 
 GREEDY = Sampling(temperature=0)
 _ids = count()

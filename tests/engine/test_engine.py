@@ -8,9 +8,9 @@ from safetensors.torch import load_file
 
 from tests.backends.contract import CASES, GOLDEN
 from tests.engine.driving import Transcript, expected, make_engine, request, run
-from tierserve.engine.messages import Sampling
 from tierserve.errors import InvalidRequest
-from tierserve.routing.budget import Budget
+from tierserve.scheduling.budget import Budget
+from tierserve.scheduling.messages import Sampling
 
 PROMPT = list(range(40, 90))
 LOOSE = Budget(total=3600)

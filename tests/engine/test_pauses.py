@@ -5,8 +5,8 @@ import time
 import pytest
 
 from tests.engine.driving import make_engine, request
-from tierserve.engine.messages import Refusal
-from tierserve.routing.budget import Budget
+from tierserve.scheduling.budget import Budget
+from tierserve.scheduling.messages import Refusal
 
 PROMPT = range(40, 80)
 

@@ -6,8 +6,8 @@ from tests.backends.contract import CASES
 from tests.engine.driving import Transcript, expected, make_engine, request, run
 from tests.gpu.devices import DEVICE, on_gpu
 from tierserve.backends.triton import startup
-from tierserve.engine.messages import Sampling
-from tierserve.routing.budget import Budget
+from tierserve.scheduling.budget import Budget
+from tierserve.scheduling.messages import Sampling
 
 PROMPT = list(range(40, 90))
 

@@ -13,9 +13,9 @@ from itertools import islice
 from tierserve.api.errors import ApiError, as_api_error, refused, retry_in
 from tierserve.api.metrics import Metrics, Outcome
 from tierserve.api.terms import Reason
-from tierserve.engine.link import Abort, Submit, Update, Verdict
-from tierserve.engine.messages import Ending, EndReason, Forecast, Refusal
+from tierserve.engine.protocol import Abort, Submit, Update, Verdict
 from tierserve.model.spec import Spec
+from tierserve.scheduling.messages import Ending, EndReason, Forecast, Refusal
 from tierserve.text.answer import Answer
 
 STREAMS_PER_TURN = 16  # about half a millisecond of writing

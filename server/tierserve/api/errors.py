@@ -5,8 +5,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from tierserve.engine.messages import Refusal
 from tierserve.errors import InvalidRequest, TierserveError
+from tierserve.scheduling.messages import Refusal
 
 log = logging.getLogger("tierserve.api")
 

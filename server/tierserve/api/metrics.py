@@ -8,7 +8,7 @@ from typing import Literal, TypeVar, get_args
 from tierserve import __version__
 from tierserve.api.exposition import Registry
 from tierserve.api.terms import Reason
-from tierserve.engine.link import Description, Update
+from tierserve.engine.protocol import Description, Update
 from tierserve.text.answer import Answer
 
 Outcome = Literal["completed", "truncated", "aborted", "rejected", "queue_full", "shed", "error"]

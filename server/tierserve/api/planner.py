@@ -9,9 +9,9 @@ from typing import NamedTuple, cast
 from tierserve.api.limits import MAX_CHOICES, MAX_LOGPROB_ENTRIES
 from tierserve.api.schemas import ChatRequest, CompletionRequest, Generation
 from tierserve.api.terms import Offer, Reason
-from tierserve.engine.link import Description
-from tierserve.engine.messages import Request, Sampling
+from tierserve.engine.protocol import Description
 from tierserve.errors import InvalidRequest
+from tierserve.scheduling.messages import Request, Sampling
 from tierserve.text.answer import Answer
 from tierserve.text.chat import ChatTemplate
 from tierserve.text.codec import Codec

@@ -15,7 +15,7 @@ from pydantic import (
 
 from tierserve.api import limits
 from tierserve.errors import InvalidRequest
-from tierserve.routing.budget import OnMiss
+from tierserve.scheduling.budget import OnMiss
 
 # Options of OpenAI and vLLM that would change the answer, with the values at which they would not.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {

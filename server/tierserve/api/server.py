@@ -16,9 +16,9 @@ from tierserve.api.app import create_app
 from tierserve.api.errors import unavailable
 from tierserve.api.limits import MAX_HEAD_BYTES
 from tierserve.api.service import Loaded, Service, Settings
-from tierserve.engine.collector import calm_collector
-from tierserve.engine.link import Description, Update
+from tierserve.engine.garbage_collection import freeze_heap
 from tierserve.engine.process import EngineProcess
+from tierserve.engine.protocol import Description, Update
 
 log = logging.getLogger("tierserve.api")
 
@@ -106,7 +106,7 @@ async def _follow(engine: EngineProcess, service: Service, on_ready: Callable[[L
         first = await anext(messages)
         assert isinstance(first, Update)
         loaded.dispatcher.receive(first)
-        calm_collector()
+        freeze_heap()
         service.loaded = loaded
         on_ready(loaded)
         async for update in messages:

@@ -15,8 +15,8 @@ from tierserve.api.observers import Tracer, log_answer
 from tierserve.api.planner import Planner
 from tierserve.api.terms import Offer
 from tierserve.engine import grammar
-from tierserve.engine.link import Abort, Description, Submit
-from tierserve.routing.budget import Budget
+from tierserve.engine.protocol import Abort, Description, Submit
+from tierserve.scheduling.budget import Budget
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from tierserve.api.limits import MAX_BUDGET_MS
 from tierserve.api.schemas import Generation
 from tierserve.errors import InvalidRequest
 from tierserve.model.spec import Spec
-from tierserve.routing.budget import Budget
+from tierserve.scheduling.budget import Budget
 
 Reason = Literal["explicit", "budget", "default"]
 

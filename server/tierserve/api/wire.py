@@ -10,7 +10,7 @@ import orjson
 
 from tierserve.api.planner import Plan, Planner
 from tierserve.api.schemas import ChatRequest, CompletionRequest
-from tierserve.engine.messages import Score
+from tierserve.scheduling.messages import Score
 from tierserve.text.answer import Answer
 from tierserve.text.stream import Characters
 

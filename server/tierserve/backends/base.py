@@ -6,7 +6,8 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-from tierserve.backends.batch import PAGE_TOKENS, Batch, Draws
+from tierserve.backends.batch import Batch, Draws
+from tierserve.model.kv_layout import PAGE_TOKENS
 from tierserve.model.spec import Spec
 
 DType = Literal["float32", "bfloat16", "int8"]

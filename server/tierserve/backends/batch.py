@@ -8,8 +8,6 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 
-PAGE_TOKENS = 16  # a page holds this many positions of one KV head, in all layers
-
 
 @dataclass(frozen=True)
 class Batch:

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from tierserve.backends.base import DType, page_bytes
-from tierserve.backends.batch import PAGE_TOKENS
 from tierserve.errors import TierserveError
 from tierserve.model.blocks import Network
+from tierserve.model.kv_layout import PAGE_TOKENS
 from tierserve.model.spec import Spec
 
 MB = 2**20

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from tierserve.backends import sampling
 from tierserve.backends.base import Setup
-from tierserve.backends.batch import PAGE_TOKENS, Batch, Draws, Ints, stairs
+from tierserve.backends.batch import Batch, Draws, Ints, stairs
 from tierserve.backends.forward import forward
 from tierserve.model.blocks import Attention, Matrix, Network, Norm, Read
+from tierserve.model.kv_layout import PAGE_TOKENS
 from tierserve.model.spec import Spec
 
 

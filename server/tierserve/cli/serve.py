@@ -17,11 +17,11 @@ from tierserve.api.limits import MAX_BUDGET_MS
 from tierserve.cli.options import Number, OneOf, add_engine_arguments, setting, switch
 from tierserve.engine.config import EngineConfig, Speculate
 from tierserve.engine.launch import Launch
-from tierserve.engine.link import Launcher
 from tierserve.engine.process import EngineProcess
+from tierserve.engine.protocol import Launcher
 from tierserve.errors import TierserveError
 from tierserve.logs import configure_logging
-from tierserve.routing.budget import Budget
+from tierserve.scheduling.budget import Budget
 
 if TYPE_CHECKING:
     from tierserve.api.service import Loaded

@@ -7,10 +7,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from tierserve.backends.base import Backend
-from tierserve.backends.batch import PAGE_TOKENS, Batch, Draws
+from tierserve.backends.batch import Batch, Draws
 from tierserve.model.blocks import Matrix, Network
+from tierserve.model.kv_layout import PAGE_TOKENS
 from tierserve.model.spec import Spec
-from tierserve.routing.latency import LatencyModel, Shape
+from tierserve.scheduling.latency import LatencyModel, Shape
 
 Runs = list[tuple[int, int, int]]  # tier, start, length
 SECONDS_PER_CASE = 0.1

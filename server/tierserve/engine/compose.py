@@ -9,7 +9,7 @@ from operator import attrgetter, itemgetter
 
 from tierserve.engine.sequence import Sequence
 from tierserve.engine.step_builder import StepBuilder
-from tierserve.routing.latency import LatencyModel
+from tierserve.scheduling.latency import LatencyModel
 
 PACE_MARGIN = 0.85  # of the time that the tightest answer has for each token
 LEEWAY = 0.7  # the same, for work with no live budget: slack that it used up would be lost to the next arrival

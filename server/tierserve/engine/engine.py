@@ -9,12 +9,12 @@ from tierserve.backends.choose import build_backend, choose_setup
 from tierserve.engine.calibration import calibrate, shape_of
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.executor import Executor, Flight
-from tierserve.engine.messages import Admission, Forecast, Load, Refusal, Report, Request
 from tierserve.engine.scheduler import Scheduler
 from tierserve.engine.validation import validate
 from tierserve.model.describe import describe
 from tierserve.model.model import Model
-from tierserve.routing.latency import LatencyModel
+from tierserve.scheduling.latency import LatencyModel
+from tierserve.scheduling.messages import Admission, Forecast, Load, Refusal, Report, Request
 
 REHEARSED_TOKENS = 7
 

@@ -14,11 +14,11 @@ from torch import Tensor
 from tierserve.backends.base import Backend
 from tierserve.backends.batch import Batch, Draws
 from tierserve.backends.sampling import noise_key
-from tierserve.engine.edits import Editor
-from tierserve.engine.kv_cache import KVCache
+from tierserve.engine.logit_processing import Editor
 from tierserve.engine.scoring import Scoring
 from tierserve.engine.sequence import Output, Plan, Results, Sequence
 from tierserve.model.model import Model
+from tierserve.scheduling.kv_cache import KVCache
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from tierserve.engine.config import EngineConfig
-from tierserve.engine.link import Description
+from tierserve.engine.protocol import Description
 from tierserve.model.layout import tier_parameters
 from tierserve.model.model import LazyWeights
 
@@ -38,8 +38,8 @@ class Launch:
         from tierserve.model.source import open_model
 
         model = open_model(self.source, revision=self.revision, tokenizer=self.tokenizer)  # a typo fails before torch
-        from tierserve.backends.batch import PAGE_TOKENS
         from tierserve.engine.engine import Engine
+        from tierserve.model.kv_layout import PAGE_TOKENS
 
         engine = Engine(replace(model, weights=_with_progress(model.weights)), self.config)
         spec, setup = model.spec, engine.backend.setup

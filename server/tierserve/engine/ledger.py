@@ -1,11 +1,11 @@
 """Keeps the books of the admitted requests: what each step gave them, and the one ending that each gets."""
 
-from tierserve.backends.batch import PAGE_TOKENS
-from tierserve.engine.messages import Ending, EndReason, Prefill, Report, Token
 from tierserve.engine.roster import Roster
 from tierserve.engine.sequence import Plan, Results, Run, Sequence
 from tierserve.engine.speculation import Speculator
-from tierserve.routing.router import Router
+from tierserve.model.kv_layout import PAGE_TOKENS
+from tierserve.scheduling.messages import Ending, EndReason, Prefill, Report, Token
+from tierserve.scheduling.router import Router
 
 UNKNOWN = 0  # holds the place of a token that is launched but not yet read
 

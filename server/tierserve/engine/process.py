@@ -13,7 +13,7 @@ import sys
 from collections.abc import AsyncGenerator, Callable
 from typing import Self
 
-from tierserve.engine.link import Abort, Description, Frames, Launcher, Submit, Update, frame
+from tierserve.engine.protocol import Abort, Description, Frames, Launcher, Submit, Update, frame
 from tierserve.errors import TierserveError
 
 WATCH_INTERVAL = 0.25

@@ -3,9 +3,9 @@
 from bisect import insort
 from operator import attrgetter
 
-from tierserve.backends.batch import PAGE_TOKENS
-from tierserve.engine.kv_cache import KVCache
 from tierserve.engine.sequence import Sequence
+from tierserve.model.kv_layout import PAGE_TOKENS
+from tierserve.scheduling.kv_cache import KVCache
 
 RANK = attrgetter("rank")
 

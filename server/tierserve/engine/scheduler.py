@@ -6,17 +6,17 @@ from operator import attrgetter
 
 from tierserve.engine.compose import Composer
 from tierserve.engine.config import EngineConfig
-from tierserve.engine.kv_cache import KVCache, blocks_for
 from tierserve.engine.ledger import Ledger
-from tierserve.engine.messages import Admission, Load, Refusal, Request
 from tierserve.engine.roster import Roster
 from tierserve.engine.sequence import Plan, Run, Sequence
 from tierserve.engine.speculation import Speculator
 from tierserve.engine.step_builder import StepBuilder
 from tierserve.errors import InvalidRequest
 from tierserve.model.spec import Spec
-from tierserve.routing.latency import LatencyModel
-from tierserve.routing.router import Router
+from tierserve.scheduling.kv_cache import KVCache, blocks_for
+from tierserve.scheduling.latency import LatencyModel
+from tierserve.scheduling.messages import Admission, Load, Refusal, Request
+from tierserve.scheduling.router import Router
 
 REVIEW_STEPS = 8  # tiers are reviewed this often, and after every arrival
 STEP_MARGIN = 1.5  # a step may take this many times its forecast

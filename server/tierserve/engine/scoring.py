@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tierserve.engine.messages import Score
 from tierserve.engine.sequence import Output, Plan, Results
+from tierserve.scheduling.messages import Score
 
 SAMPLE = -1  # as a target: score whichever token was drawn
 PROBED_ROWS = 4

@@ -9,10 +9,10 @@ from math import inf
 from typing import NamedTuple
 
 from tierserve.backends.sampling import noise_seed
-from tierserve.engine.kv_cache import Lease, Prefix
-from tierserve.engine.messages import Request, Score
-from tierserve.routing.job import Job
-from tierserve.routing.latency import Work
+from tierserve.scheduling.job import Job
+from tierserve.scheduling.kv_cache import Lease, Prefix
+from tierserve.scheduling.latency import Work
+from tierserve.scheduling.messages import Request, Score
 
 COLDEST = 1e-5  # a temperature below this is greedy
 PATIENCE = 30.0  # seconds after which a request without a live budget ranks with the urgent ones

@@ -6,7 +6,7 @@ fills in the shells, and keeps each draft that equals the sample that the served
 
 from tierserve.engine.config import Speculate
 from tierserve.engine.sequence import Sequence
-from tierserve.routing.latency import LatencyModel
+from tierserve.scheduling.latency import LatencyModel
 
 MAX_DRAFTS = 4
 MAX_SEQUENCES = 16  # past this a step is bound by arithmetic, and drafts only add to it

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from math import inf
 
 from tierserve.engine.sequence import Run, Sequence
-from tierserve.routing.latency import LatencyModel, Work
+from tierserve.scheduling.latency import LatencyModel, Work
 
 SMALLEST_CHUNK = 16
 

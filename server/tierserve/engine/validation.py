@@ -1,8 +1,8 @@
 """The engine's own guard: a request that would index outside a buffer must never reach a kernel."""
 
-from tierserve.engine.messages import Request
 from tierserve.errors import InvalidRequest
 from tierserve.model.spec import Spec
+from tierserve.scheduling.messages import Request
 
 
 def validate(request: Request, spec: Spec) -> None:

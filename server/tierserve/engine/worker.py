@@ -13,10 +13,10 @@ from contextlib import suppress
 from typing import NoReturn
 
 from tierserve.engine import grammar
-from tierserve.engine.collector import calm_collector
-from tierserve.engine.link import Abort, Frames, Stepper, Submit, Update, Verdict, frame
-from tierserve.engine.messages import Report, Request
+from tierserve.engine.garbage_collection import freeze_heap
+from tierserve.engine.protocol import Abort, Frames, Stepper, Submit, Update, Verdict, frame
 from tierserve.errors import InvalidRequest, TierserveError
+from tierserve.scheduling.messages import Report, Request
 
 log = logging.getLogger("tierserve.engine")
 
@@ -85,7 +85,7 @@ def main() -> None:
         with suppress(ConnectionError):
             link.sendall(frame(description))
             grammar.prepare(description.vocabulary)
-            calm_collector()
+            freeze_heap()
             link.sendall(frame(Update(engine.load(), forecasts=engine.forecasts())))
             run(engine, link)
     except TierserveError as error:

@@ -3,7 +3,7 @@
 from itertools import groupby
 from typing import Literal
 
-from tierserve.engine.messages import EndReason, Prefill, Request, Score, Token
+from tierserve.scheduling.messages import EndReason, Prefill, Request, Score, Token
 from tierserve.text.prompt import Prompt
 from tierserve.text.stream import Characters, Stops
 

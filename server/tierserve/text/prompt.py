@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tierserve.engine.link import Description
+from tierserve.engine.protocol import Description
 from tierserve.errors import InvalidRequest
 from tierserve.text.codec import Codec
 

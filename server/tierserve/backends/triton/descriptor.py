@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from tierserve.backends.base import Setup
-from tierserve.backends.batch import PAGE_TOKENS, Batch, Ints, stairs
+from tierserve.backends.batch import Batch, Ints, stairs
 from tierserve.backends.triton.tiles import SHORT_RUN
+from tierserve.model.kv_layout import PAGE_TOKENS
 from tierserve.model.spec import Spec
 
 

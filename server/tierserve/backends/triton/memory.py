@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from tierserve.backends.base import Setup
-from tierserve.backends.batch import PAGE_TOKENS
 from tierserve.backends.triton.weights import Weights, pitch
+from tierserve.model.kv_layout import PAGE_TOKENS
 from tierserve.model.spec import Spec
 
 

@@ -15,10 +15,11 @@ from torch import Tensor
 
 from tierserve.backends import sampling
 from tierserve.backends.base import Backend, Setup
-from tierserve.backends.batch import PAGE_TOKENS, Batch, Draws
+from tierserve.backends.batch import Batch, Draws
 from tierserve.backends.torch_backend import TorchBackend
 from tierserve.errors import TierserveError
 from tierserve.model.blocks import Network
+from tierserve.model.kv_layout import PAGE_TOKENS
 from tierserve.model.spec import Spec
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from tierserve.backends.batch import PAGE_TOKENS
+from tierserve.model.kv_layout import PAGE_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 

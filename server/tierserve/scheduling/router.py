@@ -6,13 +6,13 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from tierserve.routing.balance import LOST_STRAIN, Balance
-from tierserve.routing.budget import Budget
-from tierserve.routing.job import Job
-from tierserve.routing.latency import LatencyModel
-from tierserve.routing.outlook import Outlook
-from tierserve.routing.solo import Solo
-from tierserve.routing.traffic import Traffic
+from tierserve.scheduling.balance import LOST_STRAIN, Balance
+from tierserve.scheduling.budget import Budget
+from tierserve.scheduling.job import Job
+from tierserve.scheduling.latency import LatencyModel
+from tierserve.scheduling.outlook import Outlook
+from tierserve.scheduling.solo import Solo
+from tierserve.scheduling.traffic import Traffic
 
 # Strain is the time that a job needs over the time that it has.
 ENTRY_STRAIN = 0.9  # a tier is entered with more room than it takes to stay, so that noise moves nobody

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
-from tierserve.engine.messages import Admission, Forecast, Load, Refusal, Report, Request, Token
 from tierserve.model.model import Vocabulary
 from tierserve.model.spec import Spec
+from tierserve.scheduling.messages import Admission, Forecast, Load, Refusal, Report, Request, Token
 
 _LENGTH = struct.Struct("!Q")
 

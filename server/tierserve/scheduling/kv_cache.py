@@ -14,7 +14,8 @@ from hashlib import sha256
 
 import numpy as np
 
-from tierserve.backends.batch import PAGE_TOKENS, Ints
+from tierserve.backends.batch import Ints
+from tierserve.model.kv_layout import PAGE_TOKENS
 
 Key = tuple[bytes, int]  # the digest of all tokens up to the block's end, and the group
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import inf
 
-from tierserve.routing.budget import Budget
+from tierserve.scheduling.budget import Budget
 
 PLANNED_SHARE = 0.96  # of a budget; margins on the time left shrink to nothing with it, and a reply has yet to be sent
 

@@ -1,13 +1,13 @@
 """All that goes into the engine and comes out of it: plain data that can cross a process boundary.
 
-Tiers are indices into `Spec.tiers`. Times are seconds of `time.monotonic`, which processes share.
+Tiers are indices into `Lineup.tiers`. Times are seconds of `time.monotonic`, which processes share.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from tierserve.routing.budget import Budget
+from tierserve.scheduling.budget import Budget
 
 EndReason = Literal["stop", "length", "deadline", "aborted", "shed", "error"]
 
@@ -37,6 +37,7 @@ class Request:
     min_tier: int
     max_tier: int
     arrival: float
+    unlimited: bool = False  # the caller set no length, and `max_tokens` is merely the room that is left
     min_tokens: int = 0
     stop_ids: frozenset[int] = frozenset()  # end-of-text included, unless it is ignored
     sampling: Sampling = field(default_factory=Sampling)

@@ -1,4 +1,4 @@
-from tierserve.engine.kv_cache import KVCache, Prefix
+from tierserve.scheduling.kv_cache import KVCache, Prefix
 
 
 def write(cache, token, tier, blocks=2):

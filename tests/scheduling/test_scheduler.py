@@ -13,8 +13,8 @@ from benchmarks.budgets.simulator import Machine, Simulator
 from tierserve.bench.summary import summarize
 from tierserve.bench.workload import Call, merge, poisson, with_bursts, with_fields
 from tierserve.engine.config import EngineConfig
-from tierserve.engine.messages import Refusal
 from tierserve.model.source import open_model
+from tierserve.scheduling.messages import Refusal
 
 opened = cache(open_model)
 TIERS = ["low", "medium", "high", "extra", "max"]

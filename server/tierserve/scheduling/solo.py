@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from tierserve.routing.job import Job
-from tierserve.routing.latency import LatencyModel
+from tierserve.scheduling.job import Job
+from tierserve.scheduling.latency import LatencyModel
 
 
 class Solo:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tierserve.routing.job import Job
-from tierserve.routing.latency import LatencyModel, Vector
+from tierserve.scheduling.job import Job
+from tierserve.scheduling.latency import LatencyModel, Vector
 
 Indices = NDArray[np.intp]
 FOREVER = 1e9  # stands for no deadline, where infinity would breed NaN

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tierserve.routing.latency import Vector
-from tierserve.routing.outlook import Indices, Outlook, Times
+from tierserve.scheduling.latency import Vector
+from tierserve.scheduling.outlook import Indices, Outlook, Times
 
 WORTH_MOVING = 1.05  # nobody moves down to speed a strained job up by less
 LOST_STRAIN = 1.1  # past this, even at its floor, a budget is given up

@@ -7,7 +7,7 @@ from benchmarks.budgets.simulator import Machine
 from tierserve.engine.calibration import shape_of
 from tierserve.model.describe import describe
 from tierserve.model.source import open_model
-from tierserve.routing.latency import LatencyModel
+from tierserve.scheduling.latency import LatencyModel
 
 
 @pytest.fixture(params=["shell", "matformer"])

@@ -1,0 +1,55 @@
+"""The tiers that a server offers, and what each two of them share. It is plain data, and crosses processes."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal
+
+from tierserve.errors import InvalidRequest
+
+DType = Literal["float32", "bfloat16", "int8"]
+
+
+class Relation(IntEnum):
+    """What the KV that one tier wrote is worth to another."""
+
+    APART = 0  # nothing: the other tier must read the text itself
+    CLOSE = 1  # nearly its own, so it can carry on from there; but its results are no longer its own to the bit
+    EXACT = 2  # its own, to the bit; and its logits can be read from the same pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServedTier:
+    index: int  # lowest first
+    name: str
+    rung: int  # the loaded model that computes it; a supernet is a ladder of one rung
+    level: int  # its index among that model's own tiers
+    model: str
+    dtype: DType
+    parameters: int
+    loss: float | None
+    kv_heads: int
+    kv_bytes: int  # for each token
+    vocab_size: int
+
+
+@dataclass(frozen=True)
+class Lineup:
+    tiers: tuple[ServedTier, ...]
+    relations: tuple[tuple[Relation, ...], ...]  # by the tier that wrote the KV, then the tier that would read it
+    seq_len: int  # the shortest context
+
+    @property
+    def vocab_size(self) -> int:
+        return self.tiers[-1].vocab_size
+
+    def tier(self, name: str, param: str = "tier") -> ServedTier:
+        """Finds a tier by its name in any letter case. `low` and `max` stand for the two ends."""
+        names = {tier.name.lower(): tier for tier in self.tiers}
+        found = ({"low": self.tiers[0], "max": self.tiers[-1]} | names).get(name.lower())
+        if found is None:
+            raise InvalidRequest(f"Unknown {param} {name[:64]!r}: use one of {', '.join(names)}.", param)
+        return found
+
+    def within(self, tier: int) -> list[int]:
+        """The tiers that a pass at `tier` computes exactly, lowest first. The last is `tier` itself."""
+        return [other for other, relation in enumerate(self.relations[tier]) if relation is Relation.EXACT]
