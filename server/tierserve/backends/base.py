@@ -1,16 +1,16 @@
 """What the engine asks of a back end."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from tierserve.backends.batch import Batch, Draws
-from tierserve.model.kv_layout import PAGE_TOKENS
+from tierserve.model.kv_layout import KVLayout
+from tierserve.model.lineup import DType
 from tierserve.model.spec import Spec
-
-DType = Literal["float32", "bfloat16", "int8"]
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Setup:
     device: torch.device
     dtype: DType
     threads: int
-    pages: int  # in the KV pool
+    pages: int  # the KV pool's frames, which for a lone model are its pages
     max_rows: int  # in a step
     max_outputs: int  # in a step; it bounds the runs too
     sampled_ids: int  # ids from here on are never sampled
@@ -33,14 +33,27 @@ class Backend(Protocol):
     def forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
         """Stores the rows' KV and gives float32 logits, [outputs, vocab_size], valid until the next call.
 
-        `previous` is what `sample` last gave, for the rows that carry a token over. It is None if no
-        row does, as is always the case on a CPU. On a GPU neither method waits for the device.
+        `previous` is what any rung's `sample` last gave, for the rows that carry a token over. It is None if
+        no row does, as is always the case on a CPU. On a GPU neither method waits for the device.
         """
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         """Gives a fresh tensor of one id per row of `logits`, which it leaves as they are."""
 
 
-def page_bytes(spec: Spec, dtype: DType) -> int:
-    """KV is held in 16 bits unless the weights are float32."""
-    return 2 * spec.n_layers * PAGE_TOKENS * spec.head_dim * (4 if dtype == "float32" else 2)
+@dataclass(frozen=True)
+class Backends:
+    """A loaded ladder. Its rungs share their threads and one KV pool, so one runs at a time.
+
+    A batch gives a rung's own tier indices, and page numbers from that rung's `layout.pagings`. A frame that passes
+    from one rung to another must go through `clear`, since bytes in another format could read as NaN.
+    """
+
+    rungs: list[Backend]
+    layout: KVLayout
+    clear: Callable[[list[int]], None]  # zeroes these frames, without waiting for a GPU
+
+
+def lone_layout(spec: Spec, setup: Setup) -> KVLayout:
+    """For a back end that is built by itself. Its frames are its pages."""
+    return KVLayout.of([(spec, setup.dtype)], setup.pages)

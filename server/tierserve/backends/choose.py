@@ -1,17 +1,22 @@
-"""Turns `auto` into a device, a dtype, a KV pool and a back end."""
+"""Turns `auto` into a device, a KV pool and a back end, and loads a ladder on them."""
 
 import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 
 import torch
 
 from tierserve.backends import fit
-from tierserve.backends.base import Backend, DType, Setup
+from tierserve.backends.base import Backends, Setup
 from tierserve.backends.threads import available_threads
-from tierserve.backends.torch_backend import TorchBackend
+from tierserve.backends.torch_backend import load_torch
 from tierserve.backends.triton.startup import start_checked
 from tierserve.errors import TierserveError
 from tierserve.model.blocks import Network
+from tierserve.model.describe import describe
+from tierserve.model.kv_layout import KVLayout
+from tierserve.model.ladder import Ladder
 
 log = logging.getLogger(__name__)
 
@@ -19,34 +24,59 @@ MAX_OUTPUTS = 256
 GPU_ROWS = 8192
 CPU_ROWS = 512
 
+Loader = Callable[[Sequence[tuple[Network, Setup]], KVLayout], Backends]
 
-def choose_setup(
-    network: Network, sampled_ids: int, device: str, dtype: DType | None, threads: int | None, kv_cache_mb: float | None
-) -> Setup:
+
+def choose_backends(
+    ladder: Ladder, *, device: str, backend: str, threads: int | None, kv_cache_mb: float | None
+) -> Backends:
+    """Whatever cannot run or does not fit is refused before any weights load."""
+    return build_backends(ladder, choose_setup(ladder, device, threads, kv_cache_mb), backend)
+
+
+def choose_device(device: str) -> str:
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     if not getattr(torch, device).is_available():
         raise TierserveError(f"PyTorch finds no {device} device here: use --device cpu.")
-    dtype = dtype or "bfloat16"
-    if dtype == "int8" and device != "cpu":
-        raise TierserveError(f"int8 runs on a CPU only: on {device} use --dtype bfloat16, or add --device cpu.")
-    given = None if kv_cache_mb is None else fit.given_pages(network.spec, dtype, kv_cache_mb)
+    return device
+
+
+def choose_setup(ladder: Ladder, device: str, threads: int | None, kv_cache_mb: float | None) -> Setup:
+    """The top rung's."""
+    device = choose_device(device)
+    if device != "cpu" and (names := _in_int8(ladder)):
+        raise TierserveError(
+            f"int8 runs on a CPU only: on {device} use --dtype bfloat16 for {names}, or add --device cpu."
+        )
+    given = None if kv_cache_mb is None else fit.given_frames(ladder, kv_cache_mb)
     if device == "cuda":
         rows, (free, _) = GPU_ROWS, torch.cuda.mem_get_info()
-        pages = fit.gpu_pages(network, dtype, fit.activation_bytes(network, dtype, rows, MAX_OUTPUTS), free, given)
+        frames = fit.gpu_frames(ladder, rows, MAX_OUTPUTS, free, given)
     else:
-        rows, pages = CPU_ROWS, given or fit.cpu_pages(network, dtype, fit.memory_limit())
-    return Setup(torch.device(device), dtype, threads or available_threads(), pages, rows, MAX_OUTPUTS, sampled_ids)
+        rows, frames = CPU_ROWS, fit.cpu_frames(ladder, fit.memory_limit(), fit.swap_bytes(), given)
+    threads, top = threads or available_threads(), ladder.rungs[-1]
+    return Setup(torch.device(device), top.dtype, threads, frames, rows, MAX_OUTPUTS, _sampled_ids(ladder, -1))
 
 
-def build_backend(network: Network, setup: Setup, name: str) -> Backend:
+def build_backends(ladder: Ladder, setup: Setup, name: str) -> Backends:
+    """Each rung gets `setup` with its own dtype and sampled ids."""
+    load = _loader(ladder, setup, name)
+    rungs = [
+        (describe(rung.model), replace(setup, dtype=rung.dtype, sampled_ids=_sampled_ids(ladder, index)))
+        for index, rung in enumerate(ladder.rungs)
+    ]
+    return load(rungs, ladder.kv_layout(setup.pages))
+
+
+def _loader(ladder: Ladder, setup: Setup, name: str) -> Loader:
     if name == "native" and setup.device.type != "cpu":
         raise TierserveError("The native back end runs on a CPU: add --device cpu.")
     if name == "triton" and find_spec("triton") is None:
         raise TierserveError("Triton is not installed: run pip install triton, or leave out --backend triton.")
     if name in ("auto", "native") and setup.device.type == "cpu":
         try:
-            from tierserve.backends.native.backend import NativeBackend
+            from tierserve.backends.native.backend import load_native
         except ImportError as error:
             advice = "Install a C++17 compiler, then install tierserve again."
             if name == "native":
@@ -54,10 +84,16 @@ def build_backend(network: Network, setup: Setup, name: str) -> Backend:
             log.warning("The native kernels were not built, so this is the slow path (torch). %s", advice)
         else:
             torch.set_num_threads(1)  # a second pool would fight the kernels' own for the cores
-            return NativeBackend(network, setup)
-    if setup.dtype == "int8":
-        raise TierserveError("int8 needs the native back end on a CPU: use --dtype bfloat16.")
+            return load_native
+    if names := _in_int8(ladder):
+        raise TierserveError(f"int8 needs the native back end on a CPU: use --dtype bfloat16 for {names}.")
     torch.set_num_threads(setup.threads)
-    if name == "triton" or (name == "auto" and setup.device.type == "cuda"):
-        return start_checked(network, setup)
-    return TorchBackend(network, setup)
+    return start_checked if name == "triton" or (name == "auto" and setup.device.type == "cuda") else load_torch
+
+
+def _sampled_ids(ladder: Ladder, rung: int) -> int:
+    return min(ladder.top.vocabulary.size, ladder.rungs[rung].model.spec.vocab_size)
+
+
+def _in_int8(ladder: Ladder) -> str:
+    return ", ".join(rung.model.name for rung in ladder.rungs if rung.dtype == "int8")

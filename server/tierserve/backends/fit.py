@@ -1,15 +1,15 @@
-"""Shares out memory: the weights, a step's activations, and the rest for the KV pool."""
+"""Shares out memory: the rungs' weights, a step's activations, and the rest for the KV pool."""
 
+import os
+import re
 from pathlib import Path
 
-from tierserve.backends.base import DType, page_bytes
 from tierserve.errors import TierserveError
-from tierserve.model.blocks import Network
-from tierserve.model.kv_layout import PAGE_TOKENS
-from tierserve.model.spec import Spec
+from tierserve.model.describe import describe
+from tierserve.model.kv_layout import blocks_for, value_bytes
+from tierserve.model.ladder import WEIGHT_BYTES, Ladder, Rung
 
 MB = 2**20
-ITEM_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
 USABLE_SHARE = 0.9  # the rest is for graphs, loaded kernels, the allocator's rounding and temporaries
 LOGIT_COPIES = 4  # penalties, masks and log-probabilities each work on one
 POOL_CONTEXTS = 256  # by default, a pool holds no more full contexts than this
@@ -18,65 +18,117 @@ SMALLEST_CPU_POOL_BYTES = 32 * MB
 PROCESS_BYTES = 640 * MB  # PyTorch, the tokenizer and the HTTP process
 
 
-def weight_bytes(network: Network, dtype: DType) -> int:
+def weight_bytes(rung: Rung) -> int:
+    """The embedding is a copy of its own, in 16 bits or more."""
+    network = describe(rung.model)
     matrices = [matrix for layer in network.layers for matrix in (layer.qkv, layer.out, layer.up, layer.down)]
     blocks = [block for matrix in (*matrices, network.readout) for block in matrix.blocks]
-    embedding = network.spec.vocab_size * network.spec.tiers[-1].width
-    return (embedding + sum((block.stop - block.start) * block.inputs for block in blocks)) * ITEM_BYTES[dtype]
+    embedding = network.spec.vocab_size * network.spec.tiers[-1].width * value_bytes(rung.dtype)
+    return embedding + sum((block.stop - block.start) * block.inputs for block in blocks) * WEIGHT_BYTES[rung.dtype]
 
 
-def activation_bytes(network: Network, dtype: DType, max_rows: int, max_outputs: int) -> int:
-    layer, top = network.layers[0], network.spec.tiers[-1]
-    features = 2 * top.width + layer.qkv.outputs + 2 * top.heads * network.spec.head_dim + top.ffn_width
-    row = features * ITEM_BYTES[dtype] + 2 * top.width * 4  # the residual stream is float32, and is held twice
-    return max_rows * row + LOGIT_COPIES * max_outputs * network.spec.vocab_size * 4
+def activation_bytes(rung: Rung, max_rows: int, max_outputs: int) -> int:
+    spec, top = rung.model.spec, rung.model.spec.tiers[-1]
+    records = describe(rung.model).layers[0].qkv.outputs
+    features = 2 * top.width + records + 2 * top.heads * spec.head_dim + top.ffn_width
+    row = features * WEIGHT_BYTES[rung.dtype] + 2 * top.width * 4  # the residual stream is float32, and is held twice
+    return max_rows * row + LOGIT_COPIES * max_outputs * spec.vocab_size * 4
 
 
-def given_pages(spec: Spec, dtype: DType, megabytes: float) -> int:
-    size = page_bytes(spec, dtype)
-    least = spec.tiers[-1].kv_heads * size
+def block_frames(ladder: Ladder) -> int:
+    """The frames that hold one block of positions, at whichever tier needs most."""
+    rungs = zip(ladder.rungs, ladder.kv_layout().pagings, strict=True)
+    return max(paging.frames_for(rung.model.spec.tiers[-1].kv_heads) for rung, paging in rungs)
+
+
+def given_frames(ladder: Ladder, megabytes: float) -> int:
+    frame = ladder.kv_layout().frame_bytes
+    least = block_frames(ladder) * frame
     if megabytes * MB < least:
-        raise TierserveError(f"--kv-cache-mb {megabytes:g} holds no token: give {least / MB:.2f} or more.")
-    return int(megabytes * MB // size)
+        enough = -(-least * 100 // MB) / 100
+        raise TierserveError(f"--kv-cache-mb {megabytes:g} holds no token: give {enough:.2f} or more.")
+    return int(megabytes * MB // frame)
 
 
-def cpu_pages(network: Network, dtype: DType, limit: int | None) -> int:
-    """A pool that overran a container's `limit` would get the server killed."""
-    room = CPU_POOL_BYTES
-    if limit is not None:
-        spare = int(limit * USABLE_SHARE) - weight_bytes(network, dtype) - PROCESS_BYTES
-        room = min(room, max(spare, SMALLEST_CPU_POOL_BYTES))
-    pages = max(room // page_bytes(network.spec, dtype), network.spec.tiers[-1].kv_heads)
-    return min(pages, _most_pages(network.spec))
+def cpu_frames(ladder: Ladder, limit: int, swap: int | None, given: int | None) -> int:
+    """The `given` frames, or by default as many as are safe: a process that overruns `limit` is killed.
 
-
-def gpu_pages(network: Network, dtype: DType, activations: int, free: int, given: int | None) -> int:
-    """The `given` pages, or by default as many as fit in `free` bytes."""
-    weights, page = weight_bytes(network, dtype), page_bytes(network.spec, dtype)
-    room = int(free * USABLE_SHARE) - weights - activations
-    least = network.spec.tiers[-1].kv_heads * page
-    needed = given * page if given else least
-    if room >= needed:
-        return given or min(room // page, _most_pages(network.spec))
-    if room >= least:
-        advice = f"Give --kv-cache-mb {room // MB} or less, or leave it out."
-    elif dtype == "float32":
-        advice = "Use --dtype bfloat16, which halves the weights."
+    A lone model has no rung to leave out, so it is refused only if not even swap could hold it.
+    """
+    weights, frame = sum(map(weight_bytes, ladder.rungs)), ladder.kv_layout().frame_bytes
+    spare = min(max(int(limit * USABLE_SHARE) - weights - PROCESS_BYTES, SMALLEST_CPU_POOL_BYTES), CPU_POOL_BYTES)
+    frames = given or min(max(spare // frame, block_frames(ladder)), _most_frames(ladder))
+    pool = frames * frame
+    if len(ladder.rungs) > 1:
+        fits = weights + pool + PROCESS_BYTES <= limit
     else:
-        advice = "Free the GPU's memory, serve a lower tier alone (tierserve extract), or use --device cpu."
+        fits = swap is None or weights + pool <= limit + swap
+    if fits:
+        return frames
+    advice = _advice(ladder, limit - weights - PROCESS_BYTES, on_gpu=False)
     raise TierserveError(
-        f"The model does not fit the GPU. It needs {weights / MB:,.0f} MB for weights, {activations / MB:,.0f} MB for "
-        f"activations and {needed / MB:,.0f} MB for the KV pool, and may use {free * USABLE_SHARE / MB:,.0f} of the "
-        f"{free / MB:,.0f} MB that are free. {advice}"
+        f"{_subject(ladder)} does not fit in memory. It needs {_weights(ladder)}, {pool / MB:,.0f} MB for the KV pool "
+        f"and {PROCESS_BYTES / MB:,.0f} MB for the server itself, and there are {limit / MB:,.0f} MB. {advice}"
     )
 
 
-def memory_limit(cgroup: Path = Path("/sys/fs/cgroup")) -> int | None:
-    """The container's limit in bytes, if it has one."""
+def gpu_frames(ladder: Ladder, max_rows: int, max_outputs: int, free: int, given: int | None) -> int:
+    """The `given` frames, or by default as many as fit in `free` bytes."""
+    activations = sum(activation_bytes(rung, max_rows, max_outputs) for rung in ladder.rungs)
+    room = int(free * USABLE_SHARE) - sum(map(weight_bytes, ladder.rungs)) - activations
+    frame = ladder.kv_layout().frame_bytes
+    needed = (given or block_frames(ladder)) * frame
+    if room >= needed:
+        return given or min(room // frame, _most_frames(ladder))
+    raise TierserveError(
+        f"{_subject(ladder)} does not fit the GPU. It needs {_weights(ladder)}, {activations / MB:,.0f} MB for "
+        f"activations and {needed / MB:,.0f} MB for the KV pool, and may use {free * USABLE_SHARE / MB:,.0f} of the "
+        f"{free / MB:,.0f} MB that are free. {_advice(ladder, room, on_gpu=True)}"
+    )
+
+
+def memory_limit(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The container's limit in bytes, or the machine's memory if that is less."""
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     files = [cgroup / "memory.max", cgroup / "memory/memory.limit_in_bytes"]  # v2, then v1
     text = next((file.read_text().strip() for file in files if file.exists()), "")
-    return int(text) if text.isdigit() else None
+    return min(int(text), machine) if text.isdigit() else machine
 
 
-def _most_pages(spec: Spec) -> int:
-    return POOL_CONTEXTS * spec.tiers[-1].kv_heads * -(-spec.seq_len // PAGE_TOKENS)
+def swap_bytes(meminfo: Path = Path("/proc/meminfo")) -> int | None:
+    """None where the system does not say: macOS adds swap as it needs it."""
+    found = re.search(r"^SwapTotal:\s*(\d+) kB", meminfo.read_text(), re.MULTILINE) if meminfo.exists() else None
+    return int(found[1]) * 1024 if found else None
+
+
+def _most_frames(ladder: Ladder) -> int:
+    return POOL_CONTEXTS * block_frames(ladder) * blocks_for(ladder.lineup.seq_len)
+
+
+def _subject(ladder: Ladder) -> str:
+    return "The ladder" if len(ladder.rungs) > 1 else "The model"
+
+
+def _weights(ladder: Ladder) -> str:
+    sizes = [weight_bytes(rung) / MB for rung in ladder.rungs]
+    parts = [f"{rung.model.name}:{rung.dtype} {size:,.0f}" for rung, size in zip(ladder.rungs, sizes, strict=True)]
+    return f"{sum(sizes):,.0f} MB for weights ({', '.join(parts)})"
+
+
+def _advice(ladder: Ladder, room: int, on_gpu: bool) -> str:
+    """`room` is what the weights and the rest leave for the KV pool."""
+    if room // MB * MB >= block_frames(ladder) * ladder.kv_layout().frame_bytes:
+        return f"Give --kv-cache-mb {room // MB} or less."
+    dtypes, fixes = {rung.dtype for rung in ladder.rungs}, []
+    if "float32" in dtypes:
+        fixes.append("use --dtype bfloat16")
+    elif "bfloat16" in dtypes and not on_gpu:
+        fixes.append("use --dtype int8")
+    if len(ladder.rungs) > 1:
+        fixes.append("leave out a rung")
+    elif len(ladder.top.spec.tiers) > 1:
+        fixes.append("serve a lower tier alone (tierserve extract)")
+    else:
+        fixes.append("serve a smaller model")
+    last = "use --device cpu" if on_gpu else "give the server more memory"
+    return f"{', '.join(fixes)}, or {last}.".capitalize()

@@ -1,33 +1,38 @@
 """The forward pass in eager PyTorch, on any device: the twin of the fast back ends, and their fallback."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tierserve.backends import sampling
-from tierserve.backends.base import Setup
+from tierserve.backends.base import Backends, Setup, lone_layout
 from tierserve.backends.batch import Batch, Draws, Ints, stairs
 from tierserve.backends.forward import forward
+from tierserve.backends.kv_pool import KVPool
 from tierserve.model.blocks import Attention, Matrix, Network, Norm, Read
-from tierserve.model.kv_layout import PAGE_TOKENS
+from tierserve.model.kv_layout import PAGE_TOKENS, KVLayout
 from tierserve.model.spec import Spec
+
+
+def load_torch(rungs: Sequence[tuple[Network, Setup]], layout: KVLayout) -> Backends:
+    pool = KVPool.zeros(layout, rungs[0][1].device)
+    return Backends([TorchBackend(*rung, pool, index) for index, rung in enumerate(rungs)], layout, pool.clear)
 
 
 class TorchBackend:
     name = "torch"
 
-    def __init__(self, network: Network, setup: Setup) -> None:
+    def __init__(self, network: Network, setup: Setup, pool: KVPool | None = None, rung: int = 0) -> None:
         self.network, self.setup = network, setup
         spec, dtype = network.spec, getattr(torch, setup.dtype)
         self.matrix: Callable[[Read], Tensor] = cache(partial(_load, setup.device, dtype))
         self.gain: Callable[[Read], Tensor] = cache(partial(_load, setup.device, torch.float32))
-        # Zeros, because attention masks what lies past a run's end, and a mask does not hide NaN.
-        shape = (spec.n_layers, 2, setup.pages, PAGE_TOKENS, spec.head_dim)
-        self.pool = torch.zeros(shape, dtype=dtype, device=setup.device)
+        self.cache = (pool or KVPool.zeros(lone_layout(spec, setup), setup.device)).layers(rung, dtype)
         for layer in network.layers:
             for matrix in (layer.qkv, layer.out, layer.up, layer.down):
                 for block in matrix.blocks:
@@ -97,7 +102,7 @@ class _Step:
         top = self.spec.tiers[-1]
         group = top.heads // top.kv_heads
         heads = records.view(len(records), top.kv_heads, -1, self.spec.head_dim)
-        keys, values = self.backend.pool[attention.layer]
+        keys, values = self.backend.cache[attention.layer].unbind(1)
         q = self._rotate(heads[:, :, :group], attention.q_gain).to(keys.dtype)
         k = self._rotate(heads[:, :, group : group + 1], attention.k_gain)[:, :, 0].to(keys.dtype)
         v = heads[:, :, group + 1].to(keys.dtype)
@@ -119,7 +124,10 @@ class _Step:
         """Indices that let runs of one tier and length attend in one call."""
         starts = self.batch.starts[runs]
         blocks = -(-(int(starts.max()) + length) // PAGE_TOKENS)
-        pages = self._indices(self.batch.pages[runs, : self.spec.tiers[tier].kv_heads, :blocks])
+        table = self.batch.pages[runs, : self.spec.tiers[tier].kv_heads, :blocks]
+        # A stale page past a run's end may now be another rung's, and read as NaN. The run's first page stands in.
+        stale = np.arange(blocks) * PAGE_TOKENS >= (starts + length)[:, None, None]
+        pages = self._indices(np.where(stale, table[:, :, :1], table))
         along = torch.arange(length, device=pages.device)
         rows = self._indices(self.batch.first_rows[runs])[:, None] + along
         positions = self._indices(starts)[:, None] + along
@@ -146,7 +154,7 @@ class _Step:
 
     def _linear(self, x: Tensor, matrix: Matrix, counts: Ints) -> Tensor:
         y = torch.zeros(len(x), matrix.outputs, device=x.device)
-        x = x.to(self.backend.pool.dtype)
+        x = x.to(self.backend.cache.dtype)
         for block in matrix.blocks:
             rows = slice(counts[block.tiers.stop], counts[block.tiers.start])
             if rows.start < rows.stop:

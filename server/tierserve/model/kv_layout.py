@@ -3,8 +3,8 @@
 A page is 16 positions of one KV head in all layers, and a tile is one layer's part of it. Rungs differ in layers and
 in tile size, so the pool is handed out in equal *frames*, and each rung cuts a frame into pages of its own.
 
-The pool is `rows` by `frames` cells, and a frame is one column. A rung puts as many tiles side by side as a cell holds,
-and as many pages end to end as the column holds. For a lone model a cell is a tile and a frame is a page.
+The pool is `rows` by `frames` cells, and a frame is one column. A rung puts as many tiles side by side as a cell
+holds, and as many pages end to end as the column holds. For a lone model a cell is a tile and a frame is a page.
 """
 
 from collections.abc import Sequence
@@ -77,6 +77,10 @@ class KVLayout:
     @property
     def frame_bytes(self) -> int:
         return self.rows * self.cell_bytes
+
+    @property
+    def pool_bytes(self) -> int:
+        return self.frames * self.frame_bytes
 
     @cached_property
     def pagings(self) -> tuple[Paging, ...]:

@@ -1,18 +1,21 @@
 """Importing this module raises ImportError where the kernels were not built."""
 
 import os
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tierserve.backends.base import Setup
+from tierserve.backends.base import Backend, Backends, Setup, lone_layout
 from tierserve.backends.batch import Batch, Draws
 from tierserve.backends.forward import forward
-from tierserve.backends.native._kernels import instruction_sets
+from tierserve.backends.kv_pool import KVPool
+from tierserve.backends.native._kernels import Workspace, instruction_sets
 from tierserve.backends.native.recorder import Recorder
 from tierserve.errors import TierserveError
 from tierserve.model.blocks import Network
+from tierserve.model.kv_layout import KVLayout, Paging
 
 
 def choose_instruction_set() -> str:
@@ -24,18 +27,32 @@ def choose_instruction_set() -> str:
     return chosen
 
 
+def load_native(rungs: Sequence[tuple[Network, Setup]], layout: KVLayout) -> Backends:
+    workspace = Workspace(rungs[0][1].threads, layout.pool_bytes)
+    # From the top: the others then fit in its activations, and the largest copies are gone before memory fills.
+    loaded: list[Backend] = [
+        NativeBackend(*rungs[index], (workspace, layout.pagings[index])) for index in reversed(range(len(rungs)))
+    ]
+    workspace.claim_memory()
+    return Backends(loaded[::-1], layout, KVPool(layout, torch.from_numpy(workspace.kv())).clear)
+
+
 class NativeBackend:
     """A row's results are the same, bit for bit, in any batch, under any chunking and on any number of threads."""
 
     name = "native"
 
-    def __init__(self, network: Network, setup: Setup) -> None:
+    def __init__(self, network: Network, setup: Setup, shared: tuple[Workspace, Paging] | None = None) -> None:
         self.setup = setup
         self.instruction_set = choose_instruction_set()
-        recorder = Recorder(network.spec, setup, self.instruction_set)
+        alone = lone_layout(network.spec, setup)
+        workspace, paging = shared or (Workspace(setup.threads, alone.pool_bytes), alone.pagings[0])
+        recorder = Recorder(network.spec, setup, self.instruction_set, workspace, paging)
         forward(network, recorder)
         self._program = recorder.program
         self._program.claim_memory()
+        if shared is None:
+            workspace.claim_memory()
         self._logits = self._program.logits()
 
     def forward(self, batch: Batch, previous: Tensor | None) -> Tensor:

@@ -11,6 +11,7 @@ from tierserve.backends.base import Setup
 from tierserve.backends.batch import Floats
 from tierserve.backends.native import _kernels as kernels
 from tierserve.model.blocks import Attention, Matrix, Norm, Read
+from tierserve.model.kv_layout import Paging
 from tierserve.model.spec import Spec
 
 SLICE_ROWS = 512  # of a weight are held in float32 at a time; it is a whole number of panels
@@ -25,10 +26,15 @@ class Rows:
 class Recorder:
     """The `Operations` of forward.py."""
 
-    def __init__(self, spec: Spec, setup: Setup, instruction_set: str) -> None:
+    def __init__(
+        self, spec: Spec, setup: Setup, instruction_set: str, workspace: kernels.Workspace, paging: Paging
+    ) -> None:
         self._top = spec.tiers[-1]
         self._head_dim = spec.head_dim
-        limits = kernels.Limits(spec.vocab_size, pages=setup.pages, rows=setup.max_rows, outputs=setup.max_outputs)
+        self._layer_stride = paging.layer_stride
+        limits = kernels.Limits(
+            spec.vocab_size, pages=paging.page_limit, rows=setup.max_rows, outputs=setup.max_outputs
+        )
         heads = kernels.Heads(
             size=spec.head_dim,
             queries=self._top.heads // self._top.kv_heads,
@@ -39,7 +45,7 @@ class Recorder:
             frequencies=[spec.rope_theta ** (-pair / spec.head_dim) for pair in range(0, spec.head_dim, 2)],
         )
         widths = [tier.width for tier in spec.tiers]
-        program = kernels.Program(instruction_set, kernels.DType[setup.dtype], setup.threads, limits, widths, heads)
+        program = kernels.Program(instruction_set, kernels.DType[setup.dtype], workspace, limits, widths, heads)
         self.program = program
         # A layer has finished with an operation's result before the next layer makes its own, so they share.
         self._buffer = cache(lambda operation, width: program.buffer(width))
@@ -60,7 +66,7 @@ class Recorder:
     def attend(self, records: Rows, attention: Attention) -> Rows:
         y = self._buffer("attend", self._top.heads * self._head_dim)
         gains = [_floats(read()) if read else np.empty(0, np.float32) for read in (attention.q_gain, attention.k_gain)]
-        self.program.attend(records.buffer, y, *gains)
+        self.program.attend(attention.layer * self._layer_stride, records.buffer, y, *gains)
         return Rows(y)
 
     def swiglu(self, x: Rows, matrix: Matrix) -> Rows:

@@ -1,33 +1,42 @@
 """Records the forward pass once per padded row count, and replays it for every step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tierserve.backends.base import Setup
+from tierserve.backends.base import Backend, Backends, Setup
 from tierserve.backends.batch import Batch, Draws
 from tierserve.backends.forward import forward
+from tierserve.backends.kv_pool import KVPool
 from tierserve.backends.triton.descriptor import staging
 from tierserve.backends.triton.kernels.hardware import INTERPRETED
 from tierserve.backends.triton.kernels.sample import sample_rows
 from tierserve.backends.triton.launch import Launch, compile_ahead
-from tierserve.backends.triton.memory import Memory
+from tierserve.backends.triton.memory import Memory, Workspace
 from tierserve.backends.triton.recorder import Recorder
 from tierserve.backends.triton.tiles import INTERPRETER, Target, padded_counts, power_of_two
 from tierserve.errors import TierserveError
 from tierserve.model.blocks import Network
+from tierserve.model.kv_layout import KVLayout
+
+
+def load_triton(rungs: Sequence[tuple[Network, Setup]], layout: KVLayout) -> Backends:
+    workspace = Workspace(KVPool.zeros(layout, rungs[0][1].device))
+    # From the top, so that the others fit in its activations.
+    loaded: list[Backend] = [TritonBackend(*rungs[index], workspace, index) for index in reversed(range(len(rungs)))]
+    return Backends(loaded[::-1], layout, workspace.pool.clear)
 
 
 class TritonBackend:
     name = "triton"
 
-    def __init__(self, network: Network, setup: Setup) -> None:
+    def __init__(self, network: Network, setup: Setup, workspace: Workspace | None = None, rung: int = 0) -> None:
         check_setup(setup)
         self.setup, self.vocab_size = setup, network.spec.vocab_size
-        self.memory = Memory(network.spec, setup)
+        self.memory = Memory(network.spec, setup, workspace, rung)
         self.recordings = record(network, setup, self.memory, INTERPRETER if INTERPRETED else Target.of(setup.device))
         self.replays: dict[int, Callable[[], None]] = {
             rows: partial(_run, recording.trunk) for rows, recording in self.recordings.items()

@@ -1,25 +1,36 @@
 """The device memory that all graphs share. Their steps never overlap, so they share their activations too."""
 
 import math
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from tierserve.backends.base import Setup
+from tierserve.backends.base import Setup, lone_layout
+from tierserve.backends.kv_pool import KVPool
 from tierserve.backends.triton.weights import Weights, pitch
-from tierserve.model.kv_layout import PAGE_TOKENS
 from tierserve.model.spec import Spec
 
 
+@dataclass(frozen=True)
+class Workspace:
+    """What the rungs of a ladder share."""
+
+    pool: KVPool
+    activations: dict[tuple[str, torch.dtype], Tensor] = field(default_factory=dict)
+
+
 class Memory:
-    def __init__(self, spec: Spec, setup: Setup) -> None:
+    """One rung's."""
+
+    def __init__(self, spec: Spec, setup: Setup, workspace: Workspace | None = None, rung: int = 0) -> None:
+        workspace = workspace or Workspace(KVPool.zeros(lone_layout(spec, setup), setup.device))
         self.device, self.dtype = setup.device, getattr(torch, setup.dtype)
         self.weights = Weights(spec, self.device, self.dtype)
-        shape = (spec.n_layers, setup.pages, 2, PAGE_TOKENS, spec.head_dim)
-        self.cache = torch.zeros(shape, dtype=self.dtype, device=self.device)
+        self.cache = workspace.pool.layers(rung, self.dtype)
         self.previous = torch.zeros(setup.max_outputs, dtype=torch.int64, device=self.device)
         self.logits = torch.zeros(setup.max_outputs, pitch(spec.vocab_size), device=self.device)
-        self.activations: dict[tuple[str, torch.dtype], Tensor] = {}
+        self.activations = workspace.activations
 
     def activation(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
         """The same name gives the same memory, unless it has to grow: so record the largest graph first."""

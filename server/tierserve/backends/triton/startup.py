@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from tierserve.backends import sampling
-from tierserve.backends.base import Backend, Setup
+from tierserve.backends.base import Backend, Backends, Setup
 from tierserve.backends.batch import Batch, Draws
-from tierserve.backends.torch_backend import TorchBackend
+from tierserve.backends.torch_backend import TorchBackend, load_torch
 from tierserve.errors import TierserveError
 from tierserve.model.blocks import Network
-from tierserve.model.kv_layout import PAGE_TOKENS
+from tierserve.model.kv_layout import PAGE_TOKENS, KVLayout, Paging
 from tierserve.model.spec import Spec
 
 log = logging.getLogger(__name__)
@@ -30,38 +30,53 @@ STEPS = [(130, 90, 70, 40, 20), (1, 100, 1, 60, 3), (20, 1, 1, 4, 17), (1, 1, 3,
 INTERPRETED_STEPS = [(18, 1, 2)]
 
 
-def start_checked(network: Network, setup: Setup) -> Backend:
+def start_checked(rungs: Sequence[tuple[Network, Setup]], layout: KVLayout) -> Backends:
+    """If one rung fails, all fall back."""
     try:
-        return _checked(network, setup)
+        return _checked(rungs, layout)
     except TierserveError:
         raise
     except Exception as error:
         log.exception(
             "THE TRITON KERNELS FAILED THEIR START-UP CHECK: serving from the torch back end on %s, "
             "which is many times slower. The cause: %r",
-            setup.device,
+            rungs[0][1].device,
             error,
         )
     _release_memory()
-    return TorchBackend(network, setup)
+    return load_torch(rungs, layout)
 
 
-def _checked(network: Network, setup: Setup) -> Backend:
-    from tierserve.backends.triton.backend import TritonBackend, check_setup
+def _checked(rungs: Sequence[tuple[Network, Setup]], layout: KVLayout) -> Backends:
+    from tierserve.backends.triton.backend import check_setup, load_triton
 
-    check_setup(setup)
-    batches = trial_batches(network.spec, setup, STEPS if setup.device.type == "cuda" else INTERPRETED_STEPS)
-    # One after the other, so that the card never holds the weights twice.
-    pages = 1 + max((int(batch.pages.max()) for batch in batches), default=0)
-    expected = _logits(TorchBackend(network, replace(setup, pages=pages)), batches)
+    for _, setup in rungs:
+        check_setup(setup)
+    # The twins come first, one at a time, so that the card never holds any weights twice.
+    trials = [_trial(*rung, paging) for rung, paging in zip(rungs, layout.pagings, strict=True)]
+    backends = load_triton(rungs, layout)
+    for backend, (batches, expected) in zip(backends.rungs, trials, strict=True):
+        tolerance = TOLERANCE[backend.setup.dtype]
+        for got, wanted in zip(_logits(backend, batches), expected, strict=True):
+            if not (error := relative_error(got, wanted)) <= tolerance:  # NaN fails too
+                raise ArithmeticError(f"logits differ from torch's by {error:.2g}, more than {tolerance}")
+        if expected:
+            _check_sampling(backend, expected[0][:1].repeat(16, 1))
+        backends.clear(list(range(layout.frames)))
+    return backends
+
+
+def _trial(network: Network, setup: Setup, paging: Paging) -> tuple[list[Batch], list[Tensor]]:
+    """Batches on a rung's own pages of the shared pool, and the logits that the torch back end gives for them alone."""
+    steps = STEPS if setup.device.type == "cuda" else INTERPRETED_STEPS
+    batches = trial_batches(network.spec, replace(setup, pages=setup.pages * len(paging.offsets)), steps)
+    count = 1 + max((int(batch.pages.max()) for batch in batches), default=0)
+    expected = _logits(TorchBackend(network, replace(setup, pages=count)), batches)
     _release_memory()
-    backend = TritonBackend(network, setup)
-    for got, wanted in zip(_logits(backend, batches), expected, strict=True):
-        if not (error := relative_error(got, wanted)) <= TOLERANCE[setup.dtype]:  # NaN fails too
-            raise ArithmeticError(f"logits differ from torch's by {error:.2g}, more than {TOLERANCE[setup.dtype]}")
-    if expected:
-        _check_sampling(backend, expected[0][:1].repeat(16, 1))
-    return backend
+    # The last frames, where an offset that overflowed would show.
+    frames = list(range(setup.pages - paging.frames_for(count), setup.pages))
+    pages = np.array(paging.pages(frames, count), np.int32)
+    return [replace(batch, pages=pages[batch.pages]) for batch in batches], expected
 
 
 def relative_error(got: Tensor, wanted: Tensor) -> float:

@@ -70,12 +70,21 @@ NB_MODULE(_kernels, module) {
       .def(nb::init<int, int, bool, bool, float, std::vector<int>, std::vector<double>>(), "size"_a, "queries"_a,
            "gated"_a, "centred"_a, "epsilon"_a, "of_tier"_a, "frequencies"_a);
 
+  nb::class_<Workspace>(module, "Workspace")
+      .def(nb::init<int, size_t>(), "threads"_a, "kv_bytes"_a)
+      .def("claim_memory", &Workspace::claim_memory)
+      .def(
+          "kv", [](Workspace& self) { return nb::ndarray<nb::numpy, uint8_t>(self.kv(), {self.kv_bytes()}); },
+          borrowed);
+
   nb::class_<Program>(module, "Program")
-      .def("__init__",
-           [](Program* self, const std::string& instruction_set, DType dtype, int threads, const Limits& limits,
-              const std::vector<int>& widths, const Heads& heads) {
-             new (self) Program(choose_kernels(instruction_set, dtype), threads, limits, widths, heads);
-           })
+      .def(
+          "__init__",
+          [](Program* self, const std::string& instruction_set, DType dtype, Workspace& workspace, const Limits& limits,
+             const std::vector<int>& widths, const Heads& heads) {
+            new (self) Program(choose_kernels(instruction_set, dtype), workspace, limits, widths, heads);
+          },
+          nb::keep_alive<1, 4>())
       .def("buffer", &Program::buffer)
       .def(
           "norm",
@@ -89,8 +98,9 @@ NB_MODULE(_kernels, module) {
       .def("embed", &Program::embed)
       .def("linear", &Program::linear, "blocks"_a, "epilogue"_a, "norm"_a.none(), "x"_a, "y"_a, borrowed)
       .def("readout", &Program::readout, borrowed)
-      .def("attend", [](Program& self, Buffer records, Buffer y, Array<float> query_gain,
-                        Array<float> key_gain) { self.attend(records, y, copy(query_gain), copy(key_gain)); })
+      .def("attend",
+           [](Program& self, size_t first_tile, Buffer records, Buffer y, Array<float> query_gain,
+              Array<float> key_gain) { self.attend(first_tile, records, y, copy(query_gain), copy(key_gain)); })
       .def("load_embedding",
            [](Program& self, int first, Weights values) {
              self.load_embedding(first, values.data(), int(values.shape(0)), int(values.shape(1)));

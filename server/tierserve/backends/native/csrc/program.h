@@ -6,15 +6,15 @@
 
 #include "arena.h"
 #include "kernels.h"
-#include "pool.h"
 #include "product.h"
+#include "workspace.h"
 
 namespace tierserve {
 
 class Program {
  public:
   // `widths` gives the model width of each tier.
-  Program(const Kernels&, int threads, const Limits&, std::vector<int> widths, Heads);
+  Program(const Kernels&, Workspace&, const Limits&, std::vector<int> widths, Heads);
 
   // Recording. Operations run in the order in which they were added.
   Buffer buffer(int width);
@@ -22,8 +22,9 @@ class Program {
   void embed(Buffer y);
   Product& linear(std::vector<Block>, Epilogue, const Norm*, Buffer x, Buffer y);
   Product& readout(std::vector<Block>, const Norm*, Buffer x);
-  // The gains are empty where heads are not normalised.
-  void attend(Buffer records, Buffer y, const std::vector<float>& query_gain, const std::vector<float>& key_gain);
+  // Page 0 of this layer is tile `first_tile` of the KV pool. The gains are empty where heads are not normalised.
+  void attend(size_t first_tile, Buffer records, Buffer y, const std::vector<float>& query_gain,
+              const std::vector<float>& key_gain);
 
   // Loading: rows [first, first + rows) of a weight, row-major. A block's slices start at whole panels.
   void load_embedding(int first, const float* values, int rows, int columns);
@@ -55,14 +56,15 @@ class Program {
   const std::vector<int> widths_;
   const Heads heads_;
   Arena arena_;
-  Pool pool_;
+  Workspace& workspace_;
+  Pool& pool_;
+  size_t buffers_ = 0;
 
   std::vector<std::function<void()>> operations_;
   std::deque<Norm> norms_;  // a deque never moves what it holds
   std::deque<Product> products_;
   char* embedding_;
 
-  std::mutex running_;  // the GIL is released, so two Python threads could call at once
   Step step_;
   Buffer logits_;
   Buffer scratch_{nullptr, 0};  // a row for each thread

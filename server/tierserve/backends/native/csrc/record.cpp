@@ -6,8 +6,14 @@
 
 namespace tierserve {
 
-Program::Program(const Kernels& kernels, int threads, const Limits& limits, std::vector<int> widths, Heads heads)
-    : kernels_(kernels), limits_(limits), widths_(std::move(widths)), heads_(std::move(heads)), pool_(threads) {
+Program::Program(const Kernels& kernels, Workspace& workspace, const Limits& limits, std::vector<int> widths,
+                 Heads heads)
+    : kernels_(kernels),
+      limits_(limits),
+      widths_(std::move(widths)),
+      heads_(std::move(heads)),
+      workspace_(workspace),
+      pool_(workspace.pool) {
   embedding_ = arena_.allocate<char>(size_t(limits.vocabulary) * widths_.back() * kernels.cache_bytes);
   logits_ = {arena_.allocate<float>(size_t(limits.outputs) * limits.vocabulary), size_t(limits.vocabulary)};
   step_.rotations = buffer(heads_.size);
@@ -18,7 +24,7 @@ Buffer Program::buffer(int width) {
   // An odd number of lines to a row, so that a column does not fall into one set of the cache.
   constexpr int line = kLineBytes / sizeof(float);
   const size_t stride = (ceil_div(width, line) | 1) * line;
-  return {arena_.allocate<float>(stride * limits_.rows), stride};
+  return {workspace_.activation(buffers_++, stride * limits_.rows), stride};
 }
 
 const float* Program::keep(const std::vector<float>& values) {
@@ -63,12 +69,14 @@ Product& Program::add_product(std::vector<Block> blocks, Epilogue epilogue, cons
   return product;
 }
 
-void Program::attend(Buffer records, Buffer y, const std::vector<float>& query_gain,
+void Program::attend(size_t first_tile, Buffer records, Buffer y, const std::vector<float>& query_gain,
                      const std::vector<float>& key_gain) {
   // The pool is laid out by layer. By page, the parts that one layer reads would lie a power of two apart, and
-  // share a few sets of the cache. A tile may read one panel past the values of the last page.
-  const size_t page_bytes = size_t(2) * kPageTokens * heads_.size * kernels_.cache_bytes;
-  char* cache = arena_.allocate<char>(limits_.pages * page_bytes + kernels_.panel_outputs * sizeof(uint32_t));
+  // share a few sets of the cache.
+  const size_t tile_bytes = size_t(2) * kPageTokens * heads_.size * kernels_.cache_bytes;
+  if ((first_tile + limits_.pages) * tile_bytes > workspace_.kv_bytes())
+    throw std::invalid_argument("A layer's pages go past the end of the KV pool.");
+  char* cache = workspace_.kv() + first_tile * tile_bytes;
   const Attention attention{&heads_, keep(query_gain), keep(key_gain), records, y, cache};
   operations_.push_back([this, attention] { run_attention(attention); });
 }

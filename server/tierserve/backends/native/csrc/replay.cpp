@@ -15,7 +15,7 @@ const char* weights_of(const Patch& patch) { return patch.block->panel(patch.pan
 }  // namespace
 
 void Program::forward(const Batch& batch) {
-  std::lock_guard lock(running_);
+  std::lock_guard lock(workspace_.running);
   step_.lay_out(batch, limits_, heads_, kernels_.tile_rows);
   reserve_scratch(kernels_.attention_scratch(heads_.size, step_.context));
   for (Product& product : products_) product.plan();
@@ -23,7 +23,7 @@ void Program::forward(const Batch& batch) {
 }
 
 void Program::sample(const float* logits, size_t stride, int ids, const std::vector<Draw>& draws, int64_t* sampled) {
-  std::lock_guard lock(running_);
+  std::lock_guard lock(workspace_.running);
   reserve_scratch(size_t(3) * round_up(ids, kGroupInputs));
   pool_.run(int(draws.size()), [&](Task task) {
     sampled[task.index] =
