@@ -12,8 +12,7 @@ from functools import partial
 from tierserve.cli import serve
 from tierserve.engine.protocol import Description
 from tierserve.errors import TierserveError
-from tierserve.model.layout import tier_parameters
-from tierserve.model.source import open_model
+from tierserve.model.rungs import open_ladder
 from tierserve.scheduling.messages import Admission, Ending, Forecast, Load, Prefill, Refusal, Report, Request, Token
 
 
@@ -41,7 +40,7 @@ class StandIn:
         self.running |= {request.id: Echoing(request, request.max_tier) for request in requests}
         return [Admission(request.max_tier, request.max_tokens * self.step_seconds) for request in requests]
 
-    def abort(self, request: int) -> None:
+    def abort(self, request: int, answered: bool = False) -> None:
         if state := self.running.pop(request, None):
             self.report.endings.append(Ending(request, "aborted", state.tier))
 
@@ -74,16 +73,15 @@ class StandIn:
         return [Forecast(self.step_seconds, self.step_seconds)] * self.tiers
 
 
-def launch(kind: type[StandIn], source: str | None, step_seconds: float) -> tuple[StandIn, Description]:
-    model = open_model(source)
-    tiers = model.spec.tiers
-    return kind(len(tiers), step_seconds), Description(
-        name=model.name,
+def launch(kind: type[StandIn], sources: list[str], step_seconds: float) -> tuple[StandIn, Description]:
+    ladder = open_ladder(sources)
+    lineup = ladder.lineup
+    return kind(len(lineup.tiers), step_seconds), Description(
+        name=ladder.top.name,
         revision="",
-        spec=model.spec,
-        vocabulary=model.vocabulary,
-        parameters=tuple(tier_parameters(model.spec, tier) for tier in tiers),
-        kv_tokens=(model.spec.seq_len,) * len(tiers),
+        lineup=lineup,
+        vocabulary=ladder.top.vocabulary,
+        kv_tokens=(lineup.seq_len,) * len(lineup.tiers),
         backend="stand-in",
         dtype="none",
         device="cpu",
@@ -97,7 +95,7 @@ def main(kind: type[StandIn] = StandIn) -> None:
     parser.add_argument("--step-ms", type=float, default=1, help="the time that each step takes")
     args = parser.parse_args()
     try:
-        serve.serve_engine(args, partial(launch, kind, args.model, args.step_ms / 1000))
+        serve.serve_engine(args, partial(launch, kind, args.models, args.step_ms / 1000))
     except TierserveError as error:
         raise SystemExit(str(error)) from None
 

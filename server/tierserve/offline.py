@@ -15,6 +15,7 @@ from tierserve.errors import InvalidRequest, TierserveError
 from tierserve.scheduling.budget import Budget
 from tierserve.text.answer import Answer
 
+Source = str | os.PathLike[str]
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
 
 OPTIONS = (
@@ -32,15 +33,15 @@ class Completion:
 
 
 class LLM:
-    """A loaded supernet. Use it from one thread at a time.
+    """A loaded ladder or supernet. Use it from one thread at a time.
 
     `model` is a folder, a Hugging Face repository id or `random:PRESET`; left out, it is the bundled supernet.
-    The other arguments are those of `tierserve serve`.
+    A list of up to five is a ladder, and each may end in `:DTYPE`. The other arguments are those of `tierserve serve`.
     """
 
     def __init__(
         self,
-        model: str | os.PathLike[str] | None = None,
+        model: Source | Sequence[Source] | None = None,
         *,
         revision: str | None = None,
         tokenizer: str | None = None,
@@ -51,15 +52,16 @@ class LLM:
         kv_cache_mb: float | None = None,
     ) -> None:
         config = EngineConfig(device, backend, dtype, threads, kv_cache_mb, calibrate=False)
-        self._engine, loaded = Launch(os.fspath(model) if model else None, revision, tokenizer, config)()
-        self._planner = Planner(loaded, Offer(loaded.spec, loaded.name, loaded.spec.tiers[-1].index, Budget()))
+        sources = [model] if isinstance(model, str | os.PathLike) else model or []
+        self._engine, loaded = Launch([os.fspath(source) for source in sources], revision, tokenizer, config)()
+        self._planner = Planner(loaded, Offer(loaded.lineup, loaded.name, loaded.lineup.tiers[-1].index, Budget()))
         self._window = config.max_running
         self._open: dict[int, Answer] = {}
 
     @property
     def tiers(self) -> list[str]:
         """The tiers' names, lowest first."""
-        return [tier.name for tier in self._planner.model.spec.tiers]
+        return [tier.name for tier in self._planner.model.lineup.tiers]
 
     def generate(
         self, prompts: str | Sequence[Prompt], *, tier: str | Sequence[str] | None = None, **options: Any
@@ -134,7 +136,7 @@ class LLM:
         report, now = self._engine.step(), time.monotonic()
         for token in report.tokens:
             if (answer := self._open.get(token.request)) and answer.add(token, now):
-                self._engine.abort(token.request)
+                self._engine.abort(token.request, answered=True)
                 self._open.pop(token.request).finish("stop", now)
         for ending in report.endings:
             if answer := self._open.pop(ending.request, None):

@@ -39,7 +39,7 @@ def test_every_tier_kept_has_the_supernets_logits_under_each_option(variant, tmp
     for tier in supernet.spec.tiers:
         write_model(extract(supernet, tier), tmp_path)
         served = served_logits(open_model(str(tmp_path)))
-        assert len(served) == (tier.index + 1 if supernet.spec.nested else 1)
+        assert len(served) == (1 if supernet.spec.type == "dense" else tier.index + 1)
         torch.testing.assert_close(served, {name: expected[name] for name in served}, atol=1e-4, rtol=0)
 
 

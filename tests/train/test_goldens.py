@@ -60,7 +60,7 @@ def test_training_matches_the_authors(case, run):
     for expected, batch in zip(golden["steps"], zip(data["inputs"], data["targets"], strict=True), strict=True):
         sizes = select(spec, config.objective, config.seed, expected["step"])
         assert [tier.name for tier in spec.tiers if tier.size in sizes] == expected["selected"]
-        if spec.nested:  # the authors also log the tiers that a step leaves out
+        if spec.type == "shell":  # the authors also log the tiers that a step leaves out
             assert learner.accumulate(batch, spec.trained)[:, :2].sum(1).tolist() == close(
                 list(expected["tier_loss"].values())
             )

@@ -65,7 +65,7 @@ def predictions(module: Supernet, batches: Iterable[Batch], world: World) -> tup
         for batch in batches:
             inputs, targets = (part.to(world.device) for part in batch)
             counted = targets != IGNORED
-            shared = module.trunk(inputs, spec.trained[-1]) if spec.nested else None
+            shared = None if spec.type == "dense" else module.trunk(inputs, spec.trained[-1])
             tiers = []
             for size in spec.trained:
                 hidden = (module.trunk(inputs, size) if shared is None else shared)[counted]

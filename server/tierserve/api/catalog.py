@@ -49,21 +49,21 @@ async def tiers(request: Request) -> Response:
     cards = [
         {
             "name": tier.name,
-            "parameters": parameters,
+            "model": tier.model,
+            "dtype": tier.dtype,
+            "parameters": tier.parameters,
             "loss": tier.loss,
             "ttft_ms": round(forecast.first_token * 1000, 3),
             "tpot_ms": round(forecast.per_token * 1000, 3),
         }
-        for tier, parameters, forecast in zip(
-            model.spec.tiers, model.parameters, loaded.dispatcher.forecasts, strict=True
-        )
+        for tier, forecast in zip(model.lineup.tiers, loaded.dispatcher.forecasts, strict=True)
     ]
     return JSONResponse({"backend": model.backend, "dtype": model.dtype, "tiers": cards})
 
 
 @router.get("/v1/models", **operation(ModelList))
 async def models(request: Request) -> Response:
-    """The supernet, and NAME:TIER for each of its tiers."""
+    """The model, and NAME:TIER for each of its tiers."""
     loaded = service_of(request).running()
     return JSONResponse({"object": "list", "data": [_card(loaded, name) for name in loaded.planner.offer.model_names]})
 
@@ -76,5 +76,5 @@ async def model(request: Request, name: str) -> Response:
 
 
 def _card(loaded: Loaded, name: str) -> dict[str, Any]:
-    context = loaded.model.spec.seq_len
+    context = loaded.model.lineup.seq_len
     return {"id": name, "object": "model", "created": loaded.since, "owned_by": "tierserve", "max_model_len": context}

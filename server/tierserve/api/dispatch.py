@@ -14,7 +14,7 @@ from tierserve.api.errors import ApiError, as_api_error, refused, retry_in
 from tierserve.api.metrics import Metrics, Outcome
 from tierserve.api.terms import Reason
 from tierserve.engine.protocol import Abort, Submit, Update, Verdict
-from tierserve.model.spec import Spec
+from tierserve.model.lineup import Lineup
 from tierserve.scheduling.messages import Ending, EndReason, Forecast, Refusal
 from tierserve.text.answer import Answer
 
@@ -80,11 +80,11 @@ class _Rota:
 
 class Dispatcher:
     def __init__(
-        self, send: Callable[[Submit | Abort], None], spec: Spec, metrics: Metrics, observers: Sequence[Observer]
+        self, send: Callable[[Submit | Abort], None], lineup: Lineup, metrics: Metrics, observers: Sequence[Observer]
     ) -> None:
         self.forecasts: list[Forecast] = []
         self._send = send
-        self._spec = spec
+        self._lineup = lineup
         self._metrics = metrics
         self._observers = observers
         self._rota = _Rota()
@@ -124,7 +124,7 @@ class Dispatcher:
                 metrics.generated[token.tier].value += 1
                 metrics.degraded[token.tier].value += token.degraded
                 if answer.add(token, now):
-                    self._send(Abort(token.request))
+                    self._send(Abort(token.request, answered=True))
                     self._finish(exchange, answer, "stop")
                 elif len(answer.ids) == 1:  # budgets are judged on first and last tokens, so those never wait
                     exchange.changed.set()
@@ -136,7 +136,7 @@ class Dispatcher:
 
     def _settle(self, exchange: Exchange, verdict: Verdict) -> None:
         if isinstance(verdict, Refusal):
-            exchange.error = refused(verdict, self._spec.tiers[verdict.tier].name)
+            exchange.error = refused(verdict, self._lineup.tiers[verdict.tier].name)
             for answer in exchange.answers:
                 answer.tier = verdict.tier
                 self._finish(exchange, answer, "aborted", "rejected" if verdict.cause == "budget" else "queue_full")

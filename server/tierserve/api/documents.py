@@ -130,6 +130,8 @@ class ModelList(Shape):
 
 class TierCard(Shape):
     name: str
+    model: str
+    dtype: str
     parameters: int
     loss: float | None
     ttft_ms: float

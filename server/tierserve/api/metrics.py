@@ -32,7 +32,7 @@ class Metrics:
     def __init__(self, model: Description, name: str) -> None:
         self.registry = registry = Registry()
         counters, gauges, histograms = registry.counters, registry.gauges, registry.histograms
-        names = [tier.name for tier in model.spec.tiers]
+        names = [tier.name for tier in model.lineup.tiers]
         tiers = range(len(names))
         by_tier = [{"tier": tier} for tier in names]
 
@@ -61,7 +61,9 @@ class Metrics:
         self.degraded = counters(
             "tierserve_degraded_tokens_total", "Tokens written below an idle server's tier.", by_tier
         )
-        self._drafted = counters("tierserve_draft_tokens_total", "Tokens drafted for the tier by the lowest.", by_tier)
+        self._drafted = counters(
+            "tierserve_draft_tokens_total", "Tokens drafted by a lower tier or from the request's own text.", by_tier
+        )
         self._accepted = counters(
             "tierserve_accepted_draft_tokens_total", "Drafted tokens that the tier accepted.", by_tier
         )

@@ -6,17 +6,17 @@ import time
 from tierserve.api.dispatch import Exchange
 from tierserve.api.metrics import Outcome
 from tierserve.errors import TierserveError
-from tierserve.model.spec import Spec
+from tierserve.model.lineup import Lineup
 from tierserve.text.answer import Answer
 
 log = logging.getLogger("tierserve.api")
 
 
-def log_answer(spec: Spec, exchange: Exchange, answer: Answer, outcome: Outcome) -> None:
+def log_answer(lineup: Lineup, exchange: Exchange, answer: Answer, outcome: Outcome) -> None:
     fields = {
         "request_id": exchange.request_id,
         "outcome": outcome,
-        "tier": spec.tiers[answer.tier].name,
+        "tier": lineup.tiers[answer.tier].name,
         "reason": exchange.reason,
         "prompt_tokens": len(answer.prompt.ids),
         "completion_tokens": len(answer.ids),
@@ -44,7 +44,7 @@ class Tracer:
         provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint)))
         self._tracer = provider.get_tracer("tierserve")
 
-    def trace_answer(self, spec: Spec, exchange: Exchange, answer: Answer, outcome: Outcome) -> None:
+    def trace_answer(self, lineup: Lineup, exchange: Exchange, answer: Answer, outcome: Outcome) -> None:
         from opentelemetry.propagate import extract
         from opentelemetry.trace import SpanKind, StatusCode
 
@@ -54,7 +54,7 @@ class Tracer:
             "gen_ai.request.id": exchange.request_id,
             "gen_ai.usage.input_tokens": len(answer.prompt.ids),
             "gen_ai.usage.output_tokens": len(answer.ids),
-            "tierserve.tier": spec.tiers[answer.tier].name,
+            "tierserve.tier": lineup.tiers[answer.tier].name,
             "tierserve.reason": exchange.reason,
             "tierserve.outcome": outcome,
             "tierserve.queue_seconds": queued,

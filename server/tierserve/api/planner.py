@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 
 from tierserve.api.limits import MAX_CHOICES, MAX_LOGPROB_ENTRIES
 from tierserve.api.schemas import ChatRequest, CompletionRequest, Generation
-from tierserve.api.terms import Offer, Reason
+from tierserve.api.terms import Offer, Reason, Terms
 from tierserve.engine.protocol import Description
 from tierserve.errors import InvalidRequest
 from tierserve.scheduling.messages import Request, Sampling
@@ -45,9 +45,9 @@ class Planner:
     def __init__(self, model: Description, offer: Offer) -> None:
         self.model = model
         self.offer = offer
-        self.codec = Codec(model.vocabulary, model.spec.vocab_size)
+        self.codec = Codec(model.vocabulary, model.lineup.vocab_size)
         self.template = ChatTemplate(model.vocabulary)
-        self._schemas = Schemas(model.vocabulary, model.spec.vocab_size)
+        self._schemas = Schemas(model.vocabulary, model.lineup.vocab_size)
         self._ids = itertools.count()
 
     def plan(self, body: CompletionRequest | ChatRequest, headers: Mapping[str, str], arrival: float) -> Plan:
@@ -68,7 +68,7 @@ class Planner:
             prompt = read_prompt(
                 given, self.codec, self.model, special=body.add_special_tokens, keep_last=keep_last, param=ask.param
             )
-            max_tokens = self._max_tokens(ask, len(prompt.ids), body.min_tokens, terms.max_tier)
+            max_tokens = self._max_tokens(ask, len(prompt.ids), body.min_tokens, terms)
             seed = random.getrandbits(63) if body.seed is None else body.seed
             for choice in range(body.n):
                 request = Request(
@@ -78,6 +78,7 @@ class Planner:
                     min_tier=terms.min_tier,
                     max_tier=terms.max_tier,
                     arrival=arrival,
+                    unlimited=isinstance(body, ChatRequest) and ask.max_tokens is None,
                     min_tokens=body.min_tokens,
                     stop_ids=stop_ids,
                     sampling=replace(sampling, seed=seed, choice=choice),
@@ -89,7 +90,7 @@ class Planner:
                     tier_logprobs=body.tier_logprobs,
                 )
                 answers.append(Answer(request, prompt, spellings, Stops(stops, keep=body.include_stop_str_in_output)))
-        _check_logprobs(answers, body.tier_logprobs * len(self.model.spec.tiers))
+        _check_logprobs(answers, body.tier_logprobs * len(self.model.lineup.tiers))
         return Plan(answers, terms.reason)
 
     def _chat(self, body: ChatRequest) -> _Ask:
@@ -100,10 +101,10 @@ class Planner:
         max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
         logprobs = body.top_logprobs if body.logprobs else None
         stops = [] if body.ignore_eos else self.template.stops
-        return _Ask("messages", [text], max_tokens, self.model.spec.seq_len, logprobs, stops)
+        return _Ask("messages", [text], max_tokens, self.model.lineup.seq_len, logprobs, stops)
 
     def _keep_last(self, body: Generation, ask: _Ask) -> int | None:
-        context, keep = self.model.spec.seq_len, body.truncate_prompt_tokens
+        context, keep = self.model.lineup.seq_len, body.truncate_prompt_tokens
         if keep == -1:
             return max(context - (1 if ask.max_tokens is None else ask.max_tokens), 1)
         if keep is not None and not 0 < keep <= context:
@@ -111,10 +112,10 @@ class Planner:
             raise InvalidRequest(message, "truncate_prompt_tokens")
         return keep
 
-    def _max_tokens(self, ask: _Ask, prompt_tokens: int, min_tokens: int, tier: int) -> int:
-        context, max_tokens = self.model.spec.seq_len, ask.max_tokens
+    def _max_tokens(self, ask: _Ask, prompt_tokens: int, min_tokens: int, terms: Terms) -> int:
+        context, max_tokens = self.model.lineup.seq_len, ask.max_tokens
         if max_tokens is None:  # only the default gives way to the room that is left
-            room = min(context, self.model.kv_tokens[tier]) - prompt_tokens
+            room = min(context, *self.model.kv_tokens[terms.min_tier : terms.max_tier + 1]) - prompt_tokens
             max_tokens = max(min(ask.default_tokens, room), min_tokens, 1)
         if prompt_tokens + max_tokens > context:
             raise InvalidRequest(
@@ -128,11 +129,11 @@ class Planner:
         return max_tokens
 
     def _stop_ids(self, body: Generation) -> frozenset[int]:
-        check_ids(body.stop_token_ids, self.model.spec.vocab_size, "stop_token_ids")
+        check_ids(body.stop_token_ids, self.model.lineup.vocab_size, "stop_token_ids")
         return frozenset([*body.stop_token_ids, *(() if body.ignore_eos else self.model.vocabulary.eos_ids)])
 
     def _sampling(self, body: Generation) -> Sampling:
-        vocab_size = self.model.spec.vocab_size
+        vocab_size = self.model.lineup.vocab_size
         try:
             bias = {int(id): value for id, value in body.logit_bias.items()}
         except ValueError:

@@ -55,15 +55,15 @@ class Service:
         self._tracer = Tracer(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
 
     def load(self, model: Description, send: Callable[[Submit | Abort], None]) -> Loaded:
-        spec, settings = model.spec, self.settings
-        default = spec.tier(settings.default_tier, "--default-tier") if settings.default_tier else spec.tiers[-1]
-        offer = Offer(spec, settings.served_model_name or model.name, default.index, settings.default_budget)
-        observers: list[Observer] = [partial(log_answer, spec)]
+        lineup, settings = model.lineup, self.settings
+        default = lineup.tier(settings.default_tier, "--default-tier") if settings.default_tier else lineup.tiers[-1]
+        offer = Offer(lineup, settings.served_model_name or model.name, default.index, settings.default_budget)
+        observers: list[Observer] = [partial(log_answer, lineup)]
         if self._tracer:
-            observers.append(partial(self._tracer.trace_answer, spec))
+            observers.append(partial(self._tracer.trace_answer, lineup))
         grammar.prepare(model.vocabulary)
         metrics = Metrics(model, offer.name)
-        return Loaded(model, Planner(model, offer), metrics, Dispatcher(send, spec, metrics, observers))
+        return Loaded(model, Planner(model, offer), metrics, Dispatcher(send, lineup, metrics, observers))
 
     def alive(self) -> None:
         if self.failure:

@@ -9,7 +9,7 @@ from tierserve.api.errors import ApiError
 from tierserve.api.limits import MAX_BUDGET_MS
 from tierserve.api.schemas import Generation
 from tierserve.errors import InvalidRequest
-from tierserve.model.spec import Spec
+from tierserve.model.lineup import Lineup
 from tierserve.scheduling.budget import Budget
 
 Reason = Literal["explicit", "budget", "default"]
@@ -26,21 +26,21 @@ class Terms(NamedTuple):
 class Offer:
     """What the server is called, and what it gives to a request that asks for nothing."""
 
-    spec: Spec
+    lineup: Lineup
     name: str
     default_tier: int
     default_budget: Budget
 
     @property
     def model_names(self) -> list[str]:
-        return [self.name, *(f"{self.name}:{tier.name}" for tier in self.spec.tiers)]
+        return [self.name, *(f"{self.name}:{tier.name}" for tier in self.lineup.tiers)]
 
     def tier_in(self, model: str | None) -> str | None:
         """The TIER of NAME:TIER. A name may have colons of its own."""
         if not model or model == self.name:
             return None
         name, _, tier = model.rpartition(":")
-        tiers = {"auto", "low", "max", *(known.name.lower() for known in self.spec.tiers)}
+        tiers = {"auto", "low", "max", *(known.name.lower() for known in self.lineup.tiers)}
         if name != self.name or tier.lower() not in tiers:
             message = f"Unknown model {model[:128]!r}: leave it out, or use one of {', '.join(self.model_names)}."
             raise ApiError(404, message, "model_not_found", param="model")
@@ -48,8 +48,8 @@ class Offer:
 
     def terms(self, body: Generation, headers: Mapping[str, str]) -> Terms:
         pinned = self._pinned(body)
-        lowest = 0 if body.min_tier is None else self.spec.tier(body.min_tier, "min_tier").index
-        highest = self.spec.tiers[-1] if body.max_tier is None else self.spec.tier(body.max_tier, "max_tier")
+        lowest = 0 if body.min_tier is None else self.lineup.tier(body.min_tier, "min_tier").index
+        highest = self.lineup.tiers[-1] if body.max_tier is None else self.lineup.tier(body.max_tier, "max_tier")
         if lowest > highest.index:
             raise InvalidRequest(f"min_tier {body.min_tier!r} is above max_tier {body.max_tier!r}.", "min_tier")
         budget = self._budget(body, headers)
@@ -64,7 +64,7 @@ class Offer:
 
     def _pinned(self, body: Generation) -> int | None:
         names = [name for name in (body.tier, self.tier_in(body.model)) if name is not None]
-        tiers = {None if name.lower() == "auto" else self.spec.tier(name).index for name in names}
+        tiers = {None if name.lower() == "auto" else self.lineup.tier(name).index for name in names}
         if len(tiers) > 1:
             raise InvalidRequest(f"tier {body.tier!r} and model {body.model!r} disagree: give one of them.", "tier")
         return next(iter(tiers), None)

@@ -40,7 +40,7 @@ async def tokenizer_info(request: Request) -> Response:
             "eos_token": vocabulary.eos_token or next(map(planner.codec.name, vocabulary.eos_ids), None),
             "bos_token": vocabulary.bos_token,
             "chat_template": planner.template.source,
-            "model_max_length": planner.model.spec.seq_len,
+            "model_max_length": planner.model.lineup.seq_len,
             "vocab_size": vocabulary.size,
         }
     )
@@ -69,11 +69,11 @@ def _tokenize(planner: Planner, data: object) -> dict[str, Any]:
     special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
     ids = planner.codec.encode(text, special=special)
     names = list(map(planner.model.vocabulary.tokenizer.id_to_token, ids)) if body.return_token_strs else None
-    return {"tokens": ids, "count": len(ids), "max_model_len": planner.model.spec.seq_len, "token_strs": names}
+    return {"tokens": ids, "count": len(ids), "max_model_len": planner.model.lineup.seq_len, "token_strs": names}
 
 
 def _detokenize(planner: Planner, data: object) -> dict[str, Any]:
     body = DetokenizeRequest.read(data)
     planner.offer.tier_in(body.model)
-    check_ids(body.tokens, planner.model.spec.vocab_size, "tokens")
+    check_ids(body.tokens, planner.model.lineup.vocab_size, "tokens")
     return {"prompt": planner.codec.decode(body.tokens)}

@@ -40,7 +40,7 @@ class Wire(ABC):
         self.body = body
         self._answers, self._reason = plan
         self._codec = planner.codec
-        self._tiers = [tier.name for tier in planner.model.spec.tiers]
+        self._tiers = [tier.name for tier in planner.model.lineup.tiers]
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_kind if body.stream else self.whole_kind,
@@ -160,7 +160,7 @@ class Wire(ABC):
         return [*zip(ids, scores, strict=True), *scored]
 
     def _tier_logprobs(self, answer: Answer, scored: Scored) -> Json:
-        """A tier has null for the tokens that were written after the request moved below it."""
+        """A tier has null for the tokens that were written while the request was below it."""
         rows = [score.by_tier if score else () for _, score in scored]
         count = max(map(len, rows), default=0) or answer.tier + 1
         return {

@@ -3,12 +3,13 @@
 import argparse
 from pathlib import Path
 
-from tierserve.cli.inspect import add_model_arguments
 from tierserve.errors import TierserveError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser, optional=True)
+    kinds = "a folder, a Hugging Face id or random:PRESET (default: the bundled supernet)"
+    parser.add_argument("model", metavar="MODEL", nargs="?", help=kinds)
+    parser.add_argument("--revision", help="the branch, tag or commit of a Hugging Face id")
     parser.add_argument("--tier", required=True, help="the tier's name, as `tierserve inspect` lists it")
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="(default: float32)")

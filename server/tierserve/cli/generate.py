@@ -34,9 +34,9 @@ def run(args: argparse.Namespace) -> None:
     configure_logging()
     names = ("revision", "tokenizer", "device", "backend", "dtype", "threads", "kv_cache_mb")
     try:
-        llm = tierserve.LLM(args.model, **{name: getattr(args, name) for name in names})
+        llm = tierserve.LLM(args.models, **{name: getattr(args, name) for name in names})
     except ModelError as error:
-        if args.prompt is None and " " in (args.model or ""):
+        if args.prompt is None and any(" " in model for model in args.models):
             raise ModelError(f"{error} If that is your prompt, put --prompt before it.") from error
         raise
 

@@ -1,90 +1,115 @@
-"""Show a model's family and tiers, and check its files."""
+"""Show the tiers of a model or a ladder, and check its files. No weights are downloaded."""
+
+from __future__ import annotations
 
 import argparse
 import json
-from typing import Any
+from itertools import permutations
+from typing import TYPE_CHECKING, Any, get_args
 
-from tierserve.model.layout import tier_parameters
-from tierserve.model.spec import Spec
+from tierserve.cli.columns import table
+from tierserve.cli.options import MODELS_HELP, OneOf
+from tierserve.model.lineup import DType, Lineup, Relation, ServedTier
 
-KV_VALUE_BYTES = 2  # KV is held in 16 bits unless the weights are served in float32
-COLUMNS = {
-    "name": "tier",
-    "width": "width",
-    "ffn_width": "FFN width",
-    "heads": "heads",
-    "parameters": "parameters",
-    "kv_bytes_per_token": "KV bytes/token",
-    "loss": "loss",
-}
+if TYPE_CHECKING:
+    from tierserve.model.ladder import Ladder
+
+SUPERNET_COLUMNS = {"name": "tier", "width": "width", "ffn_width": "FFN width", "heads": "heads"}
+LADDER_COLUMNS = {"name": "tier", "model": "model", "dtype": "dtype", "layers": "layers", "width": "width"}
+SIZE_COLUMNS = {"parameters": "parameters", "kv_bytes_per_token": "KV bytes/token", "loss": "loss"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser, optional=True)
+    parser.add_argument("models", nargs="*", default=[], metavar="MODEL[:DTYPE]", help=MODELS_HELP)
+    parser.add_argument("--revision", help="the branch, tag or commit of each Hugging Face id")
+    parser.add_argument("--tokenizer", help="a tokenizer.json, its folder or a Hugging Face id (default: the model's)")
+    dtypes = OneOf("auto", *get_args(DType))
+    about = "how the weights would be held, where a model names no DTYPE (default: auto, which is bfloat16)"
+    parser.add_argument("--dtype", type=dtypes, default="auto", metavar=dtypes.metavar, help=about)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, *, optional: bool) -> None:
-    kinds = "a folder, a Hugging Face id or random:PRESET" + (" (default: the bundled supernet)" if optional else "")
-    parser.add_argument("model", metavar="MODEL", nargs="?" if optional else None, help=kinds)
-    parser.add_argument("--revision", help="the branch, tag or commit of a Hugging Face id")
-
-
 def run(args: argparse.Namespace) -> None:
-    from tierserve.model.source import open_checkpoint
+    from tierserve.model.rungs import outline_ladder
 
-    checkpoint = open_checkpoint(args.model, revision=args.revision)
-    facts = {"name": checkpoint.name, "revision": checkpoint.revision or None, **_facts(checkpoint.spec)}
-    print(json.dumps(facts, indent=2) if args.json else _text(facts))
+    ladder = outline_ladder(args.models, args.dtype, args.revision, args.tokenizer)
+    facts = _facts(ladder)
+    if args.json:
+        print(json.dumps(facts, indent=2))
+    else:
+        print("\n".join(_ladder_text(facts) if len(ladder.rungs) > 1 else _supernet_text(facts)))
 
 
-def _facts(spec: Spec) -> dict[str, Any]:
+def _facts(ladder: Ladder) -> dict[str, Any]:
+    """What is not given by tier is the top rung's."""
+    lineup, top = ladder.lineup, ladder.top
     return {
-        "family": spec.family.value,
-        "nested": spec.nested,
-        "layers": spec.n_layers,
-        "vocab_size": spec.vocab_size,
-        "context": spec.seq_len,
-        "tiers": [
-            {
-                "name": tier.name,
-                "width": tier.width,
-                "ffn_width": tier.ffn_width,
-                "heads": tier.heads,
-                "kv_heads": tier.kv_heads,
-                "parameters": tier_parameters(spec, tier),
-                "kv_bytes_per_token": spec.kv_values(tier) * KV_VALUE_BYTES,
-                "loss": tier.loss,
-            }
-            for tier in spec.tiers
-        ],
+        "name": top.name,
+        "revision": top.revision or None,
+        "family": top.spec.family.value,
+        "nested": all(len(lineup.within(tier.index)) == tier.index + 1 for tier in lineup.tiers),
+        "layers": top.spec.n_layers,
+        "vocab_size": lineup.vocab_size,
+        "context": lineup.seq_len,
+        "tiers": [_tier_facts(ladder, tier) for tier in lineup.tiers],
+        "moves": [_move_facts(lineup, old, new) for old, new in permutations(lineup.tiers, 2)],
     }
 
 
-def _text(facts: dict[str, Any]) -> str:
-    tiers = facts["tiers"]
-    columns = [
-        [heading, *(_cell(tier[key]) for tier in tiers)]
-        for key, heading in COLUMNS.items()
-        if any(tier[key] is not None for tier in tiers)
-    ]
-    widths = [max(map(len, column)) for column in columns]
-    rows = [
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-        for name, *cells in zip(*columns, strict=True)
-    ]
+def _tier_facts(ladder: Ladder, tier: ServedTier) -> dict[str, Any]:
+    model = ladder.rungs[tier.rung].model
+    shape = model.spec.tiers[tier.level]
+    return {
+        "name": tier.name,
+        "model": tier.model,
+        "revision": model.revision or None,
+        "dtype": tier.dtype,
+        "layers": model.spec.n_layers,
+        "width": shape.width,
+        "ffn_width": shape.ffn_width,
+        "heads": shape.heads,
+        "kv_heads": tier.kv_heads,
+        "parameters": tier.parameters,
+        "kv_bytes_per_token": tier.kv_bytes,
+        "loss": tier.loss,
+    }
+
+
+def _move_facts(lineup: Lineup, old: ServedTier, new: ServedTier) -> dict[str, str]:
+    relation = lineup.relations[old.index][new.index]
+    cost = "prefill" if relation is Relation.APART else "free"
+    return {"from": old.name, "to": new.name, "kv": relation.name.lower(), "cost": cost}
+
+
+def _tier_table(facts: dict[str, Any], columns: dict[str, str]) -> list[str]:
+    return table([{heading: tier[key] for key, heading in (columns | SIZE_COLUMNS).items()} for tier in facts["tiers"]])
+
+
+def _supernet_text(facts: dict[str, Any]) -> list[str]:
     title = "{name}: family {family}, {layers} layers, vocabulary {vocab_size:,}, context {context:,}"
-    notes = ["KV bytes are for bfloat16 and int8; float32 takes twice as many."]
-    if len(tiers) > 1:
+    if facts["tiers"][0]["dtype"] == "float32":
+        notes = ["KV bytes are for float32; bfloat16 and int8 take half as many."]
+    else:
+        notes = ["KV bytes are for bfloat16 and int8; float32 takes twice as many."]
+    if facts["moves"]:
         notes.append(
-            "KV nests: a request moves down a tier at no cost."
+            "KV nests: a request moves down a tier at no cost. A move up costs a prefill."
             if facts["nested"]
-            else "KV does not nest: each tier has a cache of its own."
+            else "KV does not nest: a move costs a prefill of what the new tier has not seen."
         )
-    return "\n".join([title.format_map(facts), "", *rows, "", *notes])
+    return [title.format_map(facts), "", *_tier_table(facts, SUPERNET_COLUMNS), "", *notes]
 
 
-def _cell(value: str | int | float | None) -> str:
-    if isinstance(value, int):
-        return f"{value:,}"
-    return f"{value:.3f}" if isinstance(value, float) else value or "-"
+def _ladder_text(facts: dict[str, Any]) -> list[str]:
+    names = [tier["name"] for tier in facts["tiers"]]
+    title = (
+        f"{facts['name']}: a ladder of {len(names)}, vocabulary {facts['vocab_size']:,}, context {facts['context']:,}"
+    )
+    costs = {(move["from"], move["to"]): move["cost"] for move in facts["moves"]}
+    moves = [{"a move from": old, **{f"to {new}": costs.get((old, new), "-") for new in names}} for old in names]
+    notes = {
+        "prefill": "prefill: the new tier first reads the tokens that it has not seen.",
+        "free": "free: one model at two precisions, so the new tier carries on from the same KV.",
+    }
+    used = [note for cost, note in notes.items() if cost in costs.values()]
+    return [title, "", *_tier_table(facts, LADDER_COLUMNS), "", *table(moves), "", *used]

@@ -1,15 +1,22 @@
 """Flags that can also be set as TIERSERVE_<NAME>, and the flags that choose a model and an engine."""
 
 import argparse
+import json
 import math
 import os
 from argparse import ArgumentTypeError
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
 from tierserve.engine.config import EngineConfig
 
 Parse = Callable[[str], Any]
+
+MODELS_HELP = (
+    "a folder, a Hugging Face repository id, or random:PRESET; up to five make a ladder, with a tier for each "
+    "(default: the bundled supernet)"
+)
 
 
 def _variable(flag: str) -> str:
@@ -76,17 +83,37 @@ def switch(parser: argparse._ActionsContainer, flag: str, about: str) -> None:
     parser.add_argument(flag, action="store_true", default=on, help=f"{about} (default: off)")
 
 
+class _Models(argparse.Action):
+    """Takes TIERSERVE_MODEL where the command names no model. It holds one model, or a JSON list."""
+
+    def __call__(self, parser: argparse.ArgumentParser, args: argparse.Namespace, values: Any, *_: Any) -> None:
+        setattr(args, self.dest, values or self._from_environment())
+
+    def _from_environment(self) -> list[str]:
+        given = os.environ.get("TIERSERVE_MODEL", "").strip()
+        if not given.startswith("[") or Path(given).is_dir():
+            return [given] if given else []
+        try:
+            models = json.loads(given)
+        except ValueError:
+            models = None
+        if not (isinstance(models, list) and all(isinstance(model, str) for model in models)):
+            example = '["OWNER/SMALL", "OWNER/LARGE:int8"]'
+            raise argparse.ArgumentError(self, f"expected a JSON list such as {example} (from TIERSERVE_MODEL)")
+        return models
+
+
 def add_engine_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
-    about = "a folder, a Hugging Face repository id, or random:PRESET"
-    setting(parser, "model", about, unset="the bundled supernet", nargs="?", metavar="MODEL")
+    """The models arrive as the list `args.models`, which is empty for the bundled supernet."""
+    parser.add_argument("models", action=_Models, nargs="*", default=[], metavar="MODEL[:DTYPE]", help=MODELS_HELP)
 
     group = parser.add_argument_group("model and engine")
-    setting(group, "--revision", "the repository's branch, tag or commit", unset="main")
-    setting(group, "--tokenizer", "a tokenizer.json, a folder or a repository id", unset="the model's own")
+    setting(group, "--revision", "the branch, tag or commit of each repository", unset="main")
+    setting(group, "--tokenizer", "a tokenizer.json, a folder or a repository id", unset="the top model's own")
     for name, about in {
         "device": "where the model runs; auto takes a GPU if there is one",
         "backend": "which kernels run it; auto is native on a CPU and triton on CUDA",
-        "dtype": "how the weights are held",
+        "dtype": "how the weights are held, where a model names no DTYPE; auto is bfloat16",
     }.items():
         setting(group, f"--{name}", about, OneOf(*get_args(get_type_hints(EngineConfig)[name])), default="auto")
     setting(group, "--threads", "CPU threads", Number(int, 1, 1024), unset="what the CPU quota allows")

@@ -1,4 +1,4 @@
-"""Serve a supernet over HTTP, with OpenAI's API."""
+"""Serve a ladder of models, or a supernet, over HTTP, with OpenAI's API."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING, get_args
 
 from tierserve.api.limits import MAX_BUDGET_MS
+from tierserve.cli.columns import table
 from tierserve.cli.options import Number, OneOf, add_engine_arguments, setting, switch
 from tierserve.engine.config import EngineConfig, Speculate
 from tierserve.engine.launch import Launch
@@ -47,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     switch(group, "--no-calibrate", "start without timing steps; the first forecasts are then rough")
 
     group = add_engine_arguments(parser)
-    about = "let the lowest tier draft tokens; auto does so only while it is faster"
+    about = "draft tokens with a lower tier or from the request's own text; auto does so only while it is faster"
     setting(group, "--speculate", about, OneOf(*get_args(Speculate)), default="auto")
     switch(group, "--no-prefix-cache", "compute every prompt afresh")
 
@@ -77,7 +78,7 @@ def run(args: argparse.Namespace) -> None:
         prefix_cache=not args.no_prefix_cache,
         calibrate=not args.no_calibrate,
     )
-    serve_engine(args, Launch(args.model, args.revision, args.tokenizer, config))
+    serve_engine(args, Launch(args.models, args.revision, args.tokenizer, config))
 
 
 def serve_engine(args: argparse.Namespace, launch: Launcher) -> None:
@@ -141,16 +142,28 @@ def _listen(host: str, port: int) -> socket.socket:
 def _announce(args: argparse.Namespace, url: str, loaded: Loaded) -> None:
     model, name = loaded.model, loaded.planner.offer.name
     threads = f"{model.threads} thread{'s' * (model.threads > 1)}" if model.device == "cpu" else None
-    how = ", ".join(filter(None, [f"{model.backend} back end", model.instruction_set, model.dtype, threads]))
+    tiers = model.lineup.tiers
+    is_ladder = tiers[-1].rung > 0
+    dtype = None if is_ladder else model.dtype  # a ladder's are in its table
+    how = ", ".join(filter(None, [f"{model.backend} back end", model.instruction_set, dtype, threads]))
     summary = f"Serving {name} on {model.device} ({how}) at {url}"
     if args.log_format == "json":
-        log.info(summary, extra={"fields": {"tiers": [tier.name for tier in model.spec.tiers]}})
+        fields = {"tiers": [tier.name for tier in tiers]}
+        fields |= {"models": [f"{tier.model}:{tier.dtype}" for tier in tiers]} if is_ladder else {}
+        log.info(summary, extra={"fields": fields})
         return
-    lines = ["", summary, "", f"  {'tier':<12}{'parameters':>14}{'loss':>8}{'ms a token':>12}"]
-    for tier, parameters, forecast in zip(model.spec.tiers, model.parameters, loaded.dispatcher.forecasts, strict=True):
-        loss = "-" if tier.loss is None else f"{tier.loss:.3f}"
-        lines.append(f"  {tier.name:<12}{parameters:>14,}{loss:>8}{forecast.per_token * 1000:>12.2f}")
+    rows = [
+        {
+            "tier": tier.name,
+            **({"model": tier.model, "dtype": tier.dtype} if is_ladder else {}),
+            "parameters": tier.parameters,
+            "loss": tier.loss,
+            "ms a token": forecast.per_token * 1000,
+        }
+        for tier, forecast in zip(tiers, loaded.dispatcher.forecasts, strict=True)
+    ]
+    lines = ["", summary, "", *(f"  {line}" for line in table(rows))]
     key = ' -H "Authorization: Bearer $KEY"' if args.api_key else ""
-    body = f'{{"prompt": "Once upon a time", "tier": "{model.spec.tiers[0].name}", "max_tokens": 64}}'
+    body = f'{{"prompt": "Once upon a time", "tier": "{tiers[0].name}", "max_tokens": 64}}'
     lines += ["", f"Open {url} for the playground, or try:", "", f"  curl {url}/v1/completions{key} -d '{body}'", ""]
     print("\n".join(lines), flush=True)

@@ -1,23 +1,23 @@
-"""From a model's name to a loaded engine."""
+"""From the models' names to a loaded engine."""
 
 from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.protocol import Description
-from tierserve.model.layout import tier_parameters
 from tierserve.model.model import LazyWeights
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from tierserve.engine.engine import Engine
+    from tierserve.model.ladder import Ladder, Rung
 
 log = logging.getLogger("tierserve.engine")
 
@@ -28,46 +28,49 @@ PROGRESS_INTERVAL = 3.0
 class Launch:
     """Plain data, which can be sent to the process that is to call it."""
 
-    source: str | None = None
+    sources: Sequence[str] = ()  # each is MODEL[:DTYPE]
     revision: str | None = None
     tokenizer: str | None = None
     config: EngineConfig = field(default_factory=EngineConfig)
 
     def __call__(self) -> tuple[Engine, Description]:
         # The HTTP process imports this module too, and must do without torch and the hub's client.
-        from tierserve.model.source import open_model
+        from tierserve.model.rungs import open_ladder
 
-        model = open_model(self.source, revision=self.revision, tokenizer=self.tokenizer)  # a typo fails before torch
-        from tierserve.engine.engine import Engine
-        from tierserve.model.kv_layout import PAGE_TOKENS
+        ladder = open_ladder(self.sources, self.config.dtype, self.revision, self.tokenizer)
+        from tierserve.engine.engine import Engine  # only now, so that a typo fails before torch loads
 
-        engine = Engine(replace(model, weights=_with_progress(model.weights)), self.config)
-        spec, setup = model.spec, engine.backend.setup
+        engine = Engine(_with_progress(ladder), self.config)
+        backend = engine.backends.rungs[-1]
         return engine, Description(
-            name=model.name,
-            revision=model.revision,
-            spec=spec,
-            vocabulary=model.vocabulary,
-            parameters=tuple(tier_parameters(spec, tier) for tier in spec.tiers),
-            kv_tokens=tuple(setup.pages // tier.kv_heads * PAGE_TOKENS for tier in spec.tiers),
-            backend=engine.backend.name,
-            dtype=setup.dtype,
-            device=str(setup.device),
-            instruction_set=getattr(engine.backend, "instruction_set", None),
-            threads=setup.threads,
+            name=ladder.top.name,
+            revision=ladder.top.revision,
+            lineup=engine.lineup,
+            vocabulary=ladder.top.vocabulary,
+            kv_tokens=engine.kv_tokens,
+            backend=backend.name,
+            dtype=ladder.rungs[-1].dtype,
+            device=str(backend.setup.device),
+            instruction_set=getattr(backend, "instruction_set", None),
+            threads=backend.setup.threads,
         )
 
 
-def _with_progress(weights: Mapping[str, Tensor]) -> LazyWeights:
+def _with_progress(ladder: Ladder) -> Ladder:
     """Logs every few seconds how far a load has come, so a quick one says nothing."""
-    unread, due = set(weights), time.monotonic() + PROGRESS_INTERVAL
+    unread = {(index, name) for index, rung in enumerate(ladder.rungs) for name in rung.model.weights}
+    total, due = len(unread), time.monotonic() + PROGRESS_INTERVAL
 
-    def read(name: str) -> Tensor:
+    def read(index: int, name: str) -> Tensor:
         nonlocal due
-        if name in unread and time.monotonic() > due:
+        if (index, name) in unread and time.monotonic() > due:
             due = time.monotonic() + PROGRESS_INTERVAL
-            log.info("Loading: read %d of %d tensors", len(weights) - len(unread), len(weights))
-        unread.discard(name)
-        return weights[name]
+            log.info("Loading: read %d of %d tensors", total - len(unread), total)
+        unread.discard((index, name))
+        return ladder.rungs[index].model.weights[name]
 
-    return LazyWeights({name: partial(read, name) for name in weights})
+    def watched(index: int, rung: Rung) -> Rung:
+        weights = LazyWeights({name: partial(read, index, name) for name in rung.model.weights})
+        return replace(rung, model=replace(rung.model, weights=weights))
+
+    return replace(ladder, rungs=tuple(watched(index, rung) for index, rung in enumerate(ladder.rungs)))

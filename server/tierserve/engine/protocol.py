@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
+from tierserve.model.lineup import Lineup
 from tierserve.model.model import Vocabulary
-from tierserve.model.spec import Spec
 from tierserve.scheduling.messages import Admission, Forecast, Load, Refusal, Report, Request, Token
 
 _LENGTH = struct.Struct("!Q")
@@ -17,13 +17,12 @@ Verdict = list[Admission] | Refusal | Exception
 
 @dataclass(frozen=True, kw_only=True)
 class Description:
-    """All that the text and HTTP layers need to know of a loaded engine."""
+    """All that the text and HTTP layers need to know of a loaded engine. Single values are the top rung's."""
 
     name: str
     revision: str
-    spec: Spec
+    lineup: Lineup
     vocabulary: Vocabulary
-    parameters: tuple[int, ...]  # by tier
     kv_tokens: tuple[int, ...]  # by tier: the longest request that the KV pool can hold
     backend: str
     dtype: str
@@ -38,7 +37,7 @@ class Stepper(Protocol):
     @property
     def busy(self) -> bool: ...
     def submit(self, requests: list[Request]) -> list[Admission] | Refusal: ...
-    def abort(self, request: int, /) -> None: ...
+    def abort(self, request: int, answered: bool = False, /) -> None: ...
     def step(self) -> Report: ...
     def load(self) -> Load: ...
     def forecasts(self) -> list[Forecast]: ...
@@ -53,6 +52,7 @@ class Submit(NamedTuple):
 
 class Abort(NamedTuple):
     request: int
+    answered: bool = False  # a stop string ended it, so its length is that of a whole answer
 
 
 @dataclass

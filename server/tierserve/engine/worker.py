@@ -34,7 +34,7 @@ def run(engine: Stepper, link: socket.socket) -> NoReturn:
             if isinstance(command, Submit):
                 verdicts.append((command.requests[0].id, _judge(engine, command.requests)))
             else:
-                engine.abort(command.request)
+                engine.abort(command.request, command.answered)
         if verdicts:  # a refusal must not wait for the step
             link.sendall(frame(Update(engine.load(), verdicts)))
 

@@ -13,7 +13,7 @@ from tierserve.model.spec import Spec, Tier
 
 def extract(model: Model, tier: Tier) -> Model:
     """A nested tier becomes the top of a smaller supernet, and any other an ordinary decoder. Reads nothing yet."""
-    if model.spec.nested:
+    if model.spec.type != "dense":
         spec, read = _cut_spec(model.spec, tier), _cut_tensor
     else:
         spec, read = _standalone_spec(model.spec, tier), _standalone_tensor

@@ -8,8 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tierserve.errors import ModelError
+from tierserve.model.config import parse_spec
 from tierserve.model.files import HUB_CONFIG_FILE, INDEX_FILE, SPEC_FILE, read_json, weight_files
+from tierserve.model.layout import Shape
 from tierserve.model.llama import llama_spec
+from tierserve.model.released import is_released, released_spec
+from tierserve.model.spec import Spec
 from tierserve.model.vocabulary import TOKENIZER_FILE, VOCABULARY_FILES
 
 LISTING_TIMEOUT = 10  # seconds, after which a cached copy is used
@@ -44,21 +48,46 @@ def is_hub_id(source: str) -> bool:
     return match is not None and not Path(match[1]).exists()
 
 
-def download_model(repo: str, revision: str | None) -> Path:
-    """Gives the folder of the files, which is named after their commit."""
+def download_settings(repo: str, revision: str | None) -> tuple[Snapshot, Path]:
+    """Fetches all but the weights. The folder is named after their commit."""
     snapshot = _snapshot(repo, revision)
-    folder = snapshot.fetch(SPEC_FILE, HUB_CONFIG_FILE, optional=(INDEX_FILE, *VOCABULARY_FILES))
-    # Refuse before gigabytes are fetched. Only its tensors identify the paper's hub layout, so its name must do here.
-    if SPEC_FILE not in snapshot.files:
-        config = read_json(folder / HUB_CONFIG_FILE)
-        if not re.search("elastic|matformer", f"{repo} {config}", re.IGNORECASE):
-            try:
-                llama_spec(config)
-            except ModelError as error:
-                raise ModelError(f"{repo}: {error}") from error
+    return snapshot, snapshot.fetch(SPEC_FILE, HUB_CONFIG_FILE, optional=(INDEX_FILE, *VOCABULARY_FILES))
+
+
+def download_weights(snapshot: Snapshot, folder: Path) -> None:
+    if SPEC_FILE not in snapshot.files and not _may_be_released(snapshot, folder):
+        remote_spec(snapshot, folder)  # refuses another architecture before gigabytes are fetched
     for name in weight_files(folder):
         snapshot.fetch(name)
-    return folder
+
+
+def remote_spec(snapshot: Snapshot, folder: Path) -> Spec:
+    """The spec of a model whose weights are still on the hub."""
+    ours = SPEC_FILE in snapshot.files
+    config = read_json(folder / (SPEC_FILE if ours else HUB_CONFIG_FILE))
+    shapes = _remote_shapes(snapshot) if not ours and _may_be_released(snapshot, folder) else {}
+    try:
+        if is_released(shapes):
+            return released_spec(config, shapes)
+        return parse_spec(config) if ours else llama_spec(config)
+    except ModelError as error:
+        raise ModelError(f"{snapshot.repo}: {error}") from error
+
+
+def _may_be_released(snapshot: Snapshot, folder: Path) -> bool:
+    """Only its tensors identify the paper's hub layout, so before they are here its name must do."""
+    return bool(re.search("elastic|matformer", f"{snapshot.repo} {read_json(folder / HUB_CONFIG_FILE)}", re.IGNORECASE))
+
+
+def _remote_shapes(snapshot: Snapshot) -> dict[str, Shape]:
+    """Reads only the headers of the weights' files."""
+    from huggingface_hub import HfApi
+
+    try:
+        files = HfApi().get_safetensors_metadata(snapshot.repo, revision=snapshot.commit).files_metadata
+    except Exception as error:
+        raise _explained(error, snapshot.repo, snapshot.commit) from error
+    return {name: tuple(tensor.shape) for file in files.values() for name, tensor in file.tensors.items()}
 
 
 def download_tokenizer(repo: str) -> Path:

@@ -1,12 +1,30 @@
 """The tiers that a server offers, and what each two of them share. It is plain data, and crosses processes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Literal
+from typing import Literal, Protocol, TypeVar
 
 from tierserve.errors import InvalidRequest
 
 DType = Literal["float32", "bfloat16", "int8"]
+
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+Named = TypeVar("Named", bound=_Named)
+
+
+def find_tier(tiers: Sequence[Named], name: str, param: str) -> Named:
+    """Finds a tier by its name in any letter case. `low` and `max` stand for the two ends."""
+    names = {tier.name.lower(): tier for tier in tiers}
+    found = ({"low": tiers[0], "max": tiers[-1]} | names).get(name.lower())
+    if found is None:
+        raise InvalidRequest(f"Unknown {param} {name[:64]!r}: use one of {', '.join(names)}.", param)
+    return found
 
 
 class Relation(IntEnum):
@@ -43,12 +61,7 @@ class Lineup:
         return self.tiers[-1].vocab_size
 
     def tier(self, name: str, param: str = "tier") -> ServedTier:
-        """Finds a tier by its name in any letter case. `low` and `max` stand for the two ends."""
-        names = {tier.name.lower(): tier for tier in self.tiers}
-        found = ({"low": self.tiers[0], "max": self.tiers[-1]} | names).get(name.lower())
-        if found is None:
-            raise InvalidRequest(f"Unknown {param} {name[:64]!r}: use one of {', '.join(names)}.", param)
-        return found
+        return find_tier(self.tiers, name, param)
 
     def within(self, tier: int) -> list[int]:
         """The tiers that a pass at `tier` computes exactly, lowest first. The last is `tier` itself."""

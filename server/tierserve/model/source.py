@@ -7,6 +7,7 @@ from tierserve.errors import ModelError
 from tierserve.model import hub
 from tierserve.model.checkpoint import read_checkpoint
 from tierserve.model.config import parse_spec
+from tierserve.model.files import weight_files
 from tierserve.model.model import LazyWeights, Model, Vocabulary
 from tierserve.model.presets import PRESETS
 from tierserve.model.spec import Spec
@@ -22,7 +23,7 @@ PAPER_TOKENIZER = "EleutherAI/pythia-70m"  # carries GPT-NeoX-20B's tokenizer
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A model short of its tokenizer. Random weights have no folder."""
+    """A model short of its tokenizer. Random weights have no folder, and weights not yet downloaded are empty."""
 
     name: str
     spec: Spec
@@ -30,23 +31,42 @@ class Checkpoint:
     folder: Path | None = None
     revision: str = ""
 
+    @property
+    def origin(self) -> str:
+        """The same for every spelling of one model."""
+        return str(self.folder.resolve()) if self.folder else RANDOM + self.name
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.folder is not None and (self.folder / TOKENIZER_FILE).exists()
+
+    def model(self, vocabulary: Vocabulary) -> Model:
+        return Model(self.name, self.spec, self.weights, vocabulary, self.revision)
+
 
 def open_model(source: str | None, *, revision: str | None = None, tokenizer: str | None = None) -> Model:
     """Checks every tensor's name and shape, but reads none and does not import torch."""
     checkpoint = open_checkpoint(source, revision=revision)
-    spec = checkpoint.spec
-    vocabulary = open_vocabulary(tokenizer) if tokenizer else _own_vocabulary(checkpoint)
-    if vocabulary.size > spec.vocab_size:
+    model = checkpoint.model(open_vocabulary(tokenizer) if tokenizer else own_vocabulary(checkpoint))
+    check_vocabulary(model)
+    return model
+
+
+def check_vocabulary(model: Model) -> None:
+    if model.vocabulary.size > model.spec.vocab_size:
         raise ModelError(
-            f"The tokenizer has {vocabulary.size} ids and {checkpoint.name} only {spec.vocab_size}: "
+            f"The tokenizer has {model.vocabulary.size} ids and {model.name} only {model.spec.vocab_size}: "
             "give --tokenizer the one that the model was trained with."
         )
-    return Model(checkpoint.name, spec, checkpoint.weights, vocabulary, checkpoint.revision)
 
 
-def open_checkpoint(source: str | None, *, revision: str | None = None) -> Checkpoint:
+def open_checkpoint(source: str | None, *, revision: str | None = None, download: bool = True) -> Checkpoint:
+    """Without `download`, a Hugging Face id has its weights only if they are in the cache already."""
     if source and hub.is_hub_id(source):
-        folder = hub.download_model(source, revision)
+        snapshot, folder = hub.download_settings(source, revision)
+        if not (download or all((folder / name).exists() for name in weight_files(folder))):
+            return Checkpoint(source, hub.remote_spec(snapshot, folder), LazyWeights({}), folder, folder.name)
+        hub.download_weights(snapshot, folder)
         return Checkpoint(source, *read_checkpoint(folder), folder, revision=folder.name)
     if revision:
         raise ModelError("--revision applies only to a Hugging Face id: leave it out.")
@@ -71,10 +91,10 @@ def open_vocabulary(source: str) -> Vocabulary:
     return read_vocabulary(hub.download_tokenizer(source) if hub.is_hub_id(source) else Path(source).expanduser())
 
 
-def _own_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
+def own_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     if checkpoint.folder is None:
         return stand_in_vocabulary(checkpoint.spec.vocab_size)
-    if (checkpoint.folder / TOKENIZER_FILE).exists():
+    if checkpoint.has_tokenizer:
         return read_vocabulary(checkpoint.folder)
     lack = f"{checkpoint.name} has no {TOKENIZER_FILE}"
     if checkpoint.spec.vocab_size != PAPER_VOCAB_SIZE:

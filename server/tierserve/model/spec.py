@@ -6,7 +6,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Literal
 
-from tierserve.errors import InvalidRequest
+from tierserve.model.lineup import find_tier
 
 FIVE_TIER_NAMES = ("low", "medium", "high", "extra", "max")
 
@@ -94,23 +94,13 @@ class Spec:
             return Family.STANDALONE
         return Family.STAIRFORMER if self.trunk_norm == "cumulative" else Family.SHELL
 
-    @property
-    def nested(self) -> bool:
-        """Whether a tier's hidden states and KV are a prefix of the next tier's."""
-        return self.type != "dense"
-
     @cached_property
     def tiers(self) -> tuple[Tier, ...]:
         """The tiers worth serving, which are the trained ones, lowest first."""
         return tuple(self._tier(index, size) for index, size in enumerate(self.trained))
 
     def tier(self, name: str, param: str = "tier") -> Tier:
-        """Finds a tier by its name in any letter case. `low` and `max` stand for the two ends."""
-        names = {tier.name.lower(): tier for tier in self.tiers}
-        found = ({"low": self.tiers[0], "max": self.tiers[-1]} | names).get(name.lower())
-        if found is None:
-            raise InvalidRequest(f"Unknown {param} {name[:64]!r}: use one of {', '.join(names)}.", param)
-        return found
+        return find_tier(self.tiers, name, param)
 
     def units(self, size: int) -> int:
         """The model width of a tier, in base widths."""

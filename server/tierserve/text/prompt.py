@@ -23,7 +23,7 @@ def read_prompt(
     given: str | list[int], codec: Codec, model: Description, *, special: bool, keep_last: int | None, param: str
 ) -> Prompt:
     """An empty prompt starts a new document. Ids are taken as they are, with no start token."""
-    context = model.spec.seq_len
+    context = model.lineup.seq_len
     if not given:
         return Prompt([model.vocabulary.start_id], "")
     if isinstance(given, str):
@@ -35,7 +35,7 @@ def read_prompt(
         prompt = Prompt(codec.encode(given[-most:], special=special) or [model.vocabulary.start_id], given)
     else:
         prompt = Prompt(given, None)
-    check_ids(prompt.ids, model.spec.vocab_size, param)
+    check_ids(prompt.ids, model.lineup.vocab_size, param)
     if keep_last is not None and len(prompt.ids) > keep_last:
         return Prompt(prompt.ids[-keep_last:], None)
     return prompt

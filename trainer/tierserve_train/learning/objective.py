@@ -25,7 +25,7 @@ class JointLoss(nn.Module):
 
     def passes(self, sizes: Sequence[int]) -> list[Sequence[int]]:
         """Groups tiers by the trunk pass that serves them."""
-        return [sizes] if self.spec.nested else [[size] for size in sizes]
+        return [[size] for size in sizes] if self.spec.type == "dense" else [sizes]
 
     def scored(self, sizes: Sequence[int]) -> Sequence[int]:
         """The tiers that have a loss when `sizes` are selected."""

@@ -15,7 +15,7 @@ def loss_weights(spec: Spec, objective: Objective) -> dict[int, float]:
     """By tier size. The default is the paper's: equal, but for a fourfold top tier where tiers nest."""
     if objective.loss_weights is not None:
         return _by_size(spec, objective.loss_weights, "loss_weights")
-    favoured = spec.trained[-1] if spec.nested else None
+    favoured = None if spec.type == "dense" else spec.trained[-1]
     return {size: 4.0 if size == favoured else float(size in spec.trained) for size in spec.supported}
 
 
@@ -59,7 +59,7 @@ def check(spec: Spec, objective: Objective) -> None:
     distill_weights(spec, objective)
     if objective.schedule:
         _by_size(spec, objective.schedule, "schedule")
-    if not spec.nested and (objective.distill != "none" or objective.detach_trunk or spec.stage_grad_scale != 1):
+    if spec.type == "dense" and (objective.distill != "none" or objective.detach_trunk or spec.stage_grad_scale != 1):
         raise ConfigError(
             f"distill, detach_trunk and stage_grad_scale need nested tiers, which a {spec.family} model lacks: "
             "leave them out."

@@ -3,20 +3,22 @@
 import { fetchAnswer } from "./answer.js";
 import { byId, element, rounded, sized, tinted } from "./dom.js";
 import { leadIn, promptBody } from "./prompt.js";
-import { countTokens, forecastMs } from "./tiers.js";
+import { countTokens, forecastMs, isLadder } from "./tiers.js";
 
-function card(tier) {
+function card(tier, ladder) {
   const size = tier.parameters.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 });
   const facts = `${size} parameters` + (tier.loss === null ? "" : ` · loss ${tier.loss.toFixed(3)}`);
   const text = element("p", "text");
   text.dataset.empty = "Its answer will appear here.";
   const [speed, meter] = [element("p", "speed"), element("div", "meter")];
-  const root = element("li", "", element("h3", "", tier.name, element("small", "", facts)), text, speed, meter);
+  const lines = ladder ? [tier.model.split("/").at(-1), `${facts} · ${tier.dtype}`] : [facts];
+  const heading = element("h3", "", tier.name, ...lines.map((line) => element("small", "", line)));
+  const root = element("li", "", heading, text, speed, meter);
   return { tier, root: tinted(root, tier), text, speed, meter };
 }
 
 export function showCards(tiers) {
-  const cards = tiers.map(card);
+  const cards = tiers.map((tier) => card(tier, isLadder(tiers)));
   byId("cards").replaceChildren(...cards.map(({ root }) => root));
   return cards;
 }

@@ -6,7 +6,7 @@ import { burst } from "./burst.js";
 import { showLegend } from "./chart.js";
 import { compare, showCards } from "./compare.js";
 import { byId } from "./dom.js";
-import { fetchTiers } from "./tiers.js";
+import { fetchTiers, isLadder } from "./tiers.js";
 
 let server; // known once it has answered
 let running; // the panel at work, and the controller that stops it
@@ -14,7 +14,7 @@ let running; // the panel at work, and the controller that stops it
 async function connect(signal) {
   const { backend, dtype, tiers } = await fetchTiers(signal);
   const [model] = (await fetchJson("v1/models", undefined, signal)).data;
-  byId("server").textContent = `${model.id} · ${backend} · ${dtype}`;
+  byId("server").textContent = `${model.id} · ${backend} · ${isLadder(tiers) ? `a ladder of ${tiers.length}` : dtype}`;
   byId("page-error").textContent = "";
   if (!server) showCards(tiers);
   server = { tiers, context: model.max_model_len };

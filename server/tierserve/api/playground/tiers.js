@@ -16,6 +16,9 @@ export async function fetchTiers(signal) {
   return { ...reply, tiers: reply.tiers.map((tier, index, all) => ({ ...tier, colour: colour(index, all.length) })) };
 }
 
+// In a ladder each tier is a model, or a precision, of its own.
+export const isLadder = (tiers) => tiers.some(({ model, dtype }) => model !== tiers[0].model || dtype !== tiers[0].dtype);
+
 export const forecastMs = (tier, tokens) => tier.ttft_ms + tier.tpot_ms * (tokens - 1);
 
 export const countTokens = (segments) => segments.reduce((sum, segment) => sum + segment.tokens, 0);
