@@ -53,11 +53,15 @@ class Server:
 
 
 def serve(
-    *arguments: object, port: int | None = None, env: Mapping[str, str] | None = None, timeout: float = 300
+    *arguments: object,
+    port: int | None = None,
+    env: Mapping[str, str] | None = None,
+    timeout: float = 300,
+    program: Sequence[object] = TIERSERVE,
 ) -> AbstractContextManager[Server]:
     """Runs `tierserve serve ARGUMENTS` on a free loopback port, for the length of a `with` block."""
     port = port or free_port()
-    command = [*TIERSERVE, "serve", *arguments, "--host", "127.0.0.1", "--port", port]
+    command = [*program, "serve", *arguments, "--host", "127.0.0.1", "--port", port]
     return launch(command, port, env=env, timeout=timeout)
 
 

@@ -1,63 +1,69 @@
-"""The acceptance rate and the speed-up of drafting with the lowest tier, for one stream at the top one."""
+"""The acceptance rate and the speed-up of drafting on story openings, for one stream at the top tier, over HTTP.
+
+It suits a model with no chat template, such as the bundled supernet. `benchmarks.ladder` times drafting in chat.
+"""
 
 import argparse
+import asyncio
 import json
-import time
-from itertools import count
+from contextlib import ExitStack
 
-from tierserve.engine.config import EngineConfig, Speculate
-from tierserve.engine.engine import Engine
-from tierserve.model.source import open_model
-from tierserve.scheduling.messages import Request, Sampling
+from benchmarks.harness import Server, serve
+from tierserve.bench.load import replay
+from tierserve.bench.result import Result
+from tierserve.bench.wire import Target
+from tierserve.bench.workload import Call
 
 OPENINGS = ["Once upon a time", "One day, a little dog", "Lily and Tom went to the", "The old king was sad because"]
-MODES: tuple[Speculate, ...] = ("off", "on", "auto")
-TOKENS, ROUNDS = 192, 3
+MODES = ("off", "on", "auto")
+
+
+def drafts(server: Server) -> tuple[float, float]:
+    """Tokens drafted and tokens accepted so far."""
+    metrics = server.metrics()
+    names = ("tierserve_draft_tokens_total", "tierserve_accepted_draft_tokens_total")
+    drafted, accepted = (sum(value for key, value in metrics.items() if key.startswith(name)) for name in names)
+    return drafted, accepted
+
+
+def measure(servers: dict[str, Server], temperature: float, tokens: int, rounds: int) -> None:
+    before = {mode: drafts(server) for mode, server in servers.items()}
+    results: dict[str, list[Result]] = {mode: [] for mode in servers}
+    for seed, opening in enumerate(OPENINGS * rounds):
+        call = Call(0, 1, tokens, {"prompt": opening, "temperature": temperature, "seed": seed, "tier": "max"})
+        for mode, server in servers.items():
+            [result] = asyncio.run(replay(Target(server.url, stream=False, keep_text=True), [call]))
+            if result.status != "ok":
+                raise RuntimeError(f"A request failed: {result.error}")
+            results[mode].append(result)
+    seconds = {mode: sum(result.latency for result in results[mode]) for mode in servers}
+    for mode, server in servers.items():
+        drafted, accepted = (now - then for now, then in zip(drafts(server), before[mode], strict=True))
+        figures = {
+            "temperature": temperature,
+            "speculate": mode,
+            "tokens_per_second": round(sum(result.tokens for result in results[mode]) / seconds[mode]),
+            "speed_up": round(seconds["off"] / seconds[mode], 2),
+            "drafted": round(drafted),
+            "acceptance": round(accepted / drafted, 3) if drafted else None,
+            "same_text": [result.text for result in results[mode]] == [result.text for result in results["off"]],
+        }
+        print(json.dumps(figures))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", help="by default, the bundled supernet")
-    model, ids = open_model(parser.parse_args().model), count()
-    top = len(model.spec.tiers) - 1
-    for temperature in (0.0, 1.0):
-        engines = {mode: Engine(model, EngineConfig(speculate=mode, prefix_cache=False)) for mode in MODES}
-        seconds, texts = dict.fromkeys(MODES, 0.0), {mode: list[int]() for mode in MODES}
-        drafts = {mode: list[tuple[int, int, int]]() for mode in MODES}
-        for seed, opening in enumerate(OPENINGS * ROUNDS):
-            prompt, sampling = model.vocabulary.tokenizer.encode(opening).ids, Sampling(temperature, seed=seed)
-            for mode, engine in engines.items():
-                began = time.monotonic()
-                engine.submit(
-                    [
-                        Request(
-                            id=next(ids),
-                            prompt=prompt,
-                            max_tokens=TOKENS,
-                            min_tier=top,
-                            max_tier=top,
-                            arrival=began,
-                            sampling=sampling,
-                        )
-                    ]
-                )
-                while engine.busy:
-                    report = engine.step()
-                    texts[mode] += [token.id for token in report.tokens]
-                    drafts[mode] += report.drafts
-                seconds[mode] += time.monotonic() - began
-        for mode in MODES:
-            drafted, accepted = (sum(draft[column] for draft in drafts[mode]) for column in (1, 2))
-            figures = {
-                "temperature": temperature,
-                "speculate": mode,
-                "tokens_per_second": round(len(texts[mode]) / seconds[mode]),
-                "speed_up": round(seconds["off"] / seconds[mode], 2),
-                "drafted": drafted,
-                "acceptance": round(accepted / drafted, 3) if drafted else None,
-                "same_text": texts[mode] == texts["off"],
-            }
-            print(json.dumps(figures))
+    parser.add_argument(
+        "model", nargs="*", help="a supernet or the rungs of a ladder; by default, the bundled supernet"
+    )
+    parser.add_argument("--tokens", type=int, default=192)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    flags = [*args.model, "--no-prefix-cache", "--log-level", "warning"]
+    with ExitStack() as stack:
+        servers = {mode: stack.enter_context(serve(*flags, "--speculate", mode)) for mode in MODES}
+        for temperature in (0.0, 1.0):
+            measure(servers, temperature, args.tokens, args.rounds)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""How many budgets are kept under load: on a server, at the engine, or in a simulator."""
+"""How many budgets are kept under load, and at what quality: on a server, or in a simulator."""

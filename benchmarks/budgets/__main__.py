@@ -1,124 +1,135 @@
-"""Measures how many budgets are kept under load, routed and pinned. A run that is stopped resumes from its JSON."""
+"""Measures how many budgets are kept under load, and at what quality: routed, pinned, and by an earlier release.
+
+A run that is stopped resumes from its JSON, and one with other rates adds points to it. On a server, idle time is
+skipped: all of it for a pinned series, and what is over three mean budgets for a routed one. The trace is Microsoft's
+Azure LLM inference trace (Patel et al., "Splitwise", ISCA 2024; CC BY 4.0).
+"""
 
 import argparse
 import asyncio
-import json
-import random
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
-from benchmarks.budgets.drive import drive
-from benchmarks.budgets.simulator import Machine, Simulator
-from benchmarks.budgets.trials import FIELDS, PINNED_LOW, PINNED_MAX, ROUTED, Replay, Trials
+from benchmarks.budgets.points import Points
+from benchmarks.budgets.replayer import Replayer
+from benchmarks.budgets.report import report
+from benchmarks.budgets.trials import PINNED_LOW, PINNED_MAX, REJECT, ROUTED, Trials
+from benchmarks.budgets.workloads import RAMP, like_the_trace
+from benchmarks.harness import TIERSERVE, machine, serve
+from tierserve.bench.load import tier_names
 from tierserve.bench.trace import read_trace
-from tierserve.bench.workload import Call, poisson
-from tierserve.engine.config import EngineConfig
-from tierserve.engine.engine import Engine
-from tierserve.engine.garbage_collection import freeze_heap
-from tierserve.model.source import open_model
+from tierserve.bench.wire import Target
 
-TRIALS = ("rates", "low", "overload", "bursts", "background", "autocomplete", "calm")
-RAMP = 600  # the trace starts slowly; past these rows its rate and lengths are near its means
+TRIALS = ("steady", "reject", "max", "bursts", "changes", "calm", "pausing", "needed", "background", "autocomplete")
+# The default grids, in requests for each mean idle latency at max. They suit a supernet on a CPU.
+LOADS, MAX_LOADS = (1.5, 2.5, 3.5, 5), (0.15, 0.3, 0.6)
 
 
-@contextmanager
-def replayer(on: str, source: str, dtype: str) -> Iterator[Replay]:
-    if on == "simulator":
-        model = open_model(source)
-        yield lambda calls: drive(Simulator(model, EngineConfig(), Machine()), calls)
-    elif on == "engine":
-        engine = Engine(open_model(source), replace(EngineConfig(), dtype=dtype))  # type: ignore[arg-type]
-        freeze_heap()
-        yield lambda calls: drive(engine, calls)
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--out", type=Path, required=True, help="the JSON file of the points")
+    add("--on", choices=["server", "simulator"], default="server")
+    add("--machine", default="cpu", help="which of the simulator's machines")
+    add("--compare", action="store_true", help="measure nothing: replay the points in --out on the simulator")
+    add("--model", nargs="+", default=["random:shell-119m-285m"], help="a supernet, or the rungs of a ladder")
+    add("--dtype", default="bfloat16")
+    add("--release", type=Path, help="the tierserve command of the release to compare with")
+    add("--trace", type=Path, help="Azure's conversation trace; without it, lengths like its own")
+    add("--prompt-divisor", type=float, default=64)
+    add("--output-divisor", type=float, default=32)
+    add("--trials", nargs="*", choices=TRIALS, default=TRIALS)
+    add("--rates", nargs="+", type=float, help="for the steady and reject trials, in requests a second")
+    add("--max-rates", nargs="+", type=float, help="for pinned max")
+    add("--background-rate", type=float, help="of the foreground in that trial; by default, the lowest of --rates")
+    add("--burst-sizes", nargs="+", type=int, default=[12], help="requests in one burst")
+    add("--requests", type=int, default=200, help="for each steady point, at least, and for autocomplete")
+    add("--burst-requests", type=int, default=80, help="between the bursts")
+    add("--calm-requests", type=int, default=60)
+    add("--pausing-requests", type=int, default=25)
+    add("--plot", type=Path)
+    args = parser.parse_args()
+    if args.release and (args.on == "simulator" or len(args.model) > 1):
+        parser.error("--release needs --on server and one model")
+    if args.compare and not args.out.exists():
+        parser.error("--compare needs the --out of an earlier run")
+    if min(args.requests, args.burst_requests, args.calm_requests, args.pausing_requests) < 2:
+        parser.error("a rate needs two requests or more")
+    return args
+
+
+def prepare(args: argparse.Namespace, stack: ExitStack) -> Trials:
+    def start(program: Sequence[object]) -> Replayer:
+        server = serve(*args.model, "--dtype", args.dtype, "--log-level", "warning", program=program)
+        return Replayer(Target(stack.enter_context(server).url, stream=False))
+
+    scale = {"prompt_divisor": args.prompt_divisor, "output_divisor": args.output_divisor}
+    if args.trace:
+        calls = read_trace(args.trace, **scale, skip=RAMP, limit=args.requests)
     else:
-        from benchmarks.harness import serve
-        from tierserve.bench.load import replay
-        from tierserve.bench.wire import Target
+        calls = like_the_trace(args.requests, **scale)
+    about = {name: getattr(args, name) for name in ("model", "dtype", "on", "requests")} | scale
+    about["trace"] = args.trace and args.trace.name
+    if args.on == "simulator":
+        from benchmarks.budgets.comparison import simulate
+        from benchmarks.budgets.simulator import MACHINES
+        from tierserve.model.rungs import open_ladder
 
-        with serve(source, "--dtype", dtype, "--log-level", "warning") as server:
-            yield lambda calls: asyncio.run(replay(Target(server.url, stream=False), calls))
-
-
-def like_the_trace(count: int) -> list[Call]:
-    """Poisson arrivals, with log-normal lengths that have the scaled trace's medians and 90th percentiles."""
-    rng = random.Random(0)
-    return [
-        replace(
-            call,
-            prompt=min(round(rng.lognormvariate(4.85, 0.77)), 520) + 1,
-            output=min(round(rng.lognormvariate(3.47, 0.93)), 250) + 1,
-        )
-        for call in poisson(count, 1.0, 1, 1)
-    ]
+        ladder = open_ladder(args.model, dtype=args.dtype)
+        tiers = [tier.name for tier in ladder.lineup.tiers]
+        replay = partial(simulate, ladder, MACHINES[args.machine])
+        return Trials(replay, calls, tiers, args.out, about | {"machine": args.machine})
+    ours, release = start(TIERSERVE), args.release and start([args.release])
+    return Trials(ours, calls, asyncio.run(tier_names(ours.target)), args.out, about | {"machine": machine()}, release)
 
 
-def measure(trials: Trials, chosen: Sequence[str], first_rates: Sequence[float] | None) -> dict[str, object]:
-    saved = {run.label: run.load for run in reversed(trials.runs)}
-    guesses = first_rates or (saved.get(PINNED_MAX, 2.5 / trials.typical), saved.get(ROUTED))
-    top = trials.highest_rate(PINNED_MAX, guesses[0])
-    start = guesses[1] or float(f"{3 * top:.3g}")
-    routed = trials.highest_rate(ROUTED, start)
-    figures: dict[str, object] = {"highest_rate": {PINNED_MAX: top, ROUTED: routed}, "rate_ratio": routed / top}
-    steady = max(run.load for run in trials.runs if run.label == ROUTED and run.load <= routed)
-    if "low" in chosen or "overload" in chosen:
-        figures["pinned_low_highest_rate"] = low = trials.highest_rate(PINNED_LOW, steady)
-        rates = sorted(run.load for run in trials.runs if run.label == ROUTED and run.load > top)
-        figures["kept_minus_pinned_low"] = {r: trials.kept(ROUTED, r) - trials.kept(PINNED_LOW, r) for r in rates}
-    if "overload" in chosen:
-        flooded = trials.rejecting(10 * low, repeats=5).on_time_rate
-        trials.rejecting(2 * low, repeats=1)
-        peak = max(run.summary.on_time_rate for run in trials.runs if run.label in (*FIELDS, "routed, reject"))
-        figures["on_time_share_of_peak_when_flooded"] = flooded / peak
-    if "bursts" in chosen:
-        rate = 0.7 * steady
-        figures["kept_in_bursts"] = {series: trials.bursts(series, rate) for series in (ROUTED, PINNED_LOW)}
-    if "background" in chosen:
-        figures["kept_beside_background_minus_without"] = trials.effect_of_background(steady, 4 * top)
-    if "autocomplete" in chosen:
-        figures["kept_in_autocomplete"] = {
-            series: trials.autocomplete(series, 4).kept for series in (ROUTED, PINNED_MAX)
-        }
+def measure(trials: Trials, args: argparse.Namespace) -> None:
+    chosen = set(args.trials)
+    rates = args.rates or [trials.rate(load) for load in LOADS]
+    series = [*(trials.compared if "steady" in chosen else []), *([PINNED_LOW, REJECT] if "reject" in chosen else [])]
+    for rate in rates:
+        for name in series:
+            trials.steady(name, rate)
+    if "max" in chosen:
+        for rate in args.max_rates or [trials.rate(load) for load in MAX_LOADS]:
+            trials.steady(PINNED_MAX, rate)
+    for size in args.burst_sizes:
+        if "bursts" in chosen:
+            trials.bursts(size, args.burst_requests)
+        if "changes" in chosen:
+            trials.changes(size)
     if "calm" in chosen:
-        figures["tokens_at_max_when_calm"] = trials.point(ROUTED, top / 3, list).tier_shares[trials.tiers[-1]]
-    figures["forecast_error"] = {run.load: run.summary.prediction_error for run in trials.runs if run.label == ROUTED}
-    return figures
+        trials.calm(args.calm_requests)
+    if "pausing" in chosen:
+        trials.pausing(args.pausing_requests)
+    if "needed" in chosen:
+        trials.needed()
+    if "background" in chosen:
+        trials.background(args.background_rate or min(rates))
+    if "autocomplete" in chosen:
+        trials.autocomplete(args.requests)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, required=True, help="the JSON file of the points")
-    parser.add_argument("--trace", type=Path, help="Azure's conversation trace; without it, lengths like its own")
-    parser.add_argument("--on", choices=["server", "engine", "simulator"], default="server")
-    parser.add_argument("--model", default="random:shell-119m-285m")
-    parser.add_argument("--dtype", default="bfloat16")
-    parser.add_argument("--requests", type=int, default=300, help="for each point")
-    parser.add_argument("--trials", nargs="+", choices=TRIALS, default=TRIALS)
-    parser.add_argument(
-        "--first-rates", nargs=2, type=float, metavar=("MAX", "ROUTED"), help="where the searches start"
-    )
-    parser.add_argument("--more", nargs="+", default=[], metavar="SERIES=RATE", help="further points, for the plot")
-    parser.add_argument("--plot", type=Path)
-    args = parser.parse_args()
+    args = arguments()
+    if args.compare:
+        from benchmarks.budgets.comparison import compare
+        from tierserve.model.rungs import open_ladder
 
-    calls = (
-        read_trace(args.trace, prompt_divisor=8, output_divisor=4, skip=RAMP, limit=args.requests)
-        if args.trace
-        else like_the_trace(args.requests)
-    )
-    tiers = [tier.name for tier in open_model(args.model).spec.tiers]
-    about = {"model": args.model, "dtype": args.dtype, "on": args.on, "requests": args.requests}
-    with replayer(args.on, args.model, args.dtype) as replay:
-        trials = Trials(replay, calls, tiers, args.out, about)
-        figures = measure(trials, args.trials, args.first_rates)
-        for series, rate in (point.split("=") for point in args.more):
-            trials.kept(series, float(rate))
+        points = Points(args.out)
+        print(compare(points, open_ladder(points.about["model"], dtype=points.about["dtype"])))
+        return
+    if args.trials:
+        with ExitStack() as stack:
+            measure(prepare(args, stack), args)
+    points = Points(args.out)
     if args.plot:
         from tierserve.bench.plot import plot
 
-        plot([run for series in FIELDS for run in trials.runs if run.label == series], args.plot)
-    print(json.dumps(figures))
+        plot([run for name in (ROUTED, PINNED_MAX, PINNED_LOW) for run in points.series(name).values()], args.plot)
+    print(f"\n{report(points)}")
 
 
 if __name__ == "__main__":

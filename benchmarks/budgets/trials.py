@@ -1,116 +1,131 @@
-"""The trials, written against any way of replaying a workload. Each point is saved, and never run twice."""
+"""The trials, written against any way of replaying a workload.
 
-import math
-import random
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+Series that are compared run one after the other: near a server's limit, a drift in its speed outweighs the policy.
+"""
+
+from collections.abc import Sequence
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
+from benchmarks.budgets import workloads
+from benchmarks.budgets.points import Points, highest_rate
+from benchmarks.budgets.replayer import Replay, budget
 from tierserve.bench.idle import IdleLatency, probe_sizes
 from tierserve.bench.result import Result
-from tierserve.bench.store import load_runs, save_runs
-from tierserve.bench.summary import Run, Summary, summarize, table
-from tierserve.bench.workload import PLAIN_IDS, Call, at_rate, merge, with_budgets, with_bursts, with_fields
+from tierserve.bench.summary import Run
+from tierserve.bench.workload import Call, at_rate, lasting, with_budgets, with_fields
 
-Replay = Callable[[Sequence[Call]], list[Result]]
-
-ROUTED, PINNED_MAX, PINNED_LOW = "routed", "pinned max", "pinned low"
-FIELDS: dict[str, dict[str, str]] = {ROUTED: {}, PINNED_MAX: {"tier": "max"}, PINNED_LOW: {"tier": "low"}}
-BUDGET_MULTIPLE = 2
+ROUTED, RELEASE, PINNED_MAX, PINNED_LOW, REJECT = "routed", "release", "pinned max", "pinned low", "reject"
+FIELDS: dict[str, dict[str, str]] = {
+    ROUTED: {},
+    RELEASE: {},
+    PINNED_MAX: {"tier": "max"},
+    PINNED_LOW: {"tier": "low"},
+    REJECT: {"on_budget_miss": "reject"},
+}
 GOAL = 0.95
 RATE_STEP = 1.4
-BURST_FACTOR = 15
+LEAST_BUDGETS = 12  # mean budgets that a steady point lasts, or a queue that grows would have no time to show
+CALM, BETWEEN_BURSTS = 0.1, 0.4  # requests for each mean idle latency at max
 
 
 def idle_latency(replay: Replay, calls: Sequence[Call], repeats: int = 3) -> IdleLatency:
     def alone(prompt: int, output: int) -> float:
-        return median(replay([Call(0, prompt, output, {"tier": "max"})])[0].latency for _ in range(repeats))
+        [result] = replay([Call(0, prompt, output, FIELDS[PINNED_MAX])])
+        if result.status != "ok":
+            raise RuntimeError(f"A probe of the idle latency failed: {result.error}")
+        return result.latency
 
-    return IdleLatency.fit([(*size, alone(*size)) for size in probe_sizes(calls)])
+    sizes = probe_sizes(calls)
+    # Sizes take turns, so that a slow spell does not fall on one of them.
+    rounds = [[alone(*size) for size in sizes] for _ in range(repeats)]
+    return IdleLatency.fit((*size, median(times)) for size, *times in zip(sizes, *rounds, strict=True))
 
 
-@dataclass
+def rounded(rate: float) -> float:
+    return float(f"{rate:.3g}")
+
+
 class Trials:
-    replay: Replay
-    calls: Sequence[Call]
-    tiers: Sequence[str]
-    path: Path
-    about: dict[str, object]
+    def __init__(
+        self,
+        replay: Replay,
+        calls: Sequence[Call],
+        tiers: Sequence[str],
+        path: Path,
+        about: dict[str, object],
+        release: Replay | None = None,
+    ) -> None:
+        self.replay, self.release, self.tiers = replay, release, tiers
+        self.points = Points(path, {**about, "tiers": list(tiers)})
+        self.idle = self.points.idle_latency(lambda: idle_latency(replay, calls))
+        self.calls = with_budgets(calls, self.idle, workloads.BUDGET_MULTIPLE)
+        self.typical = self.points.note("mean_budget_s", lambda: fmean(map(budget, self.calls)))
+        self.compared = [RELEASE, ROUTED, PINNED_LOW] if release else [ROUTED, PINNED_LOW]
 
-    def __post_init__(self) -> None:
-        self.runs = load_runs(self.path) if self.path.exists() else []
-        self.calls = with_budgets(self.calls, idle_latency(self.replay, self.calls), BUDGET_MULTIPLE)
-        self.typical = sum(call.fields["latency_budget_ms"] for call in self.calls) / len(self.calls) / 1000
+    @property
+    def runs(self) -> list[Run]:
+        return self.points.runs
 
-    def point(self, label: str, rate: float, workload: Callable[[Sequence[Call]], Sequence[Call]]) -> Summary:
-        rate = float(f"{rate:.3g}")
-        for run in self.runs:
-            if (run.label, run.load) == (label, rate):
-                return run.summary
-        results = self.replay(workload(at_rate(self.calls, rate)))
-        foreground = [result for result in results if "priority" not in result.call.fields]
-        self.runs.append(Run(label, rate, summarize(foreground, self.tiers)))
-        save_runs(self.path, self.runs, self.about | {"mean_budget_s": self.typical})
-        print(table(self.runs[-1:]), flush=True)
-        return self.runs[-1].summary
+    def rate(self, load: float) -> float:
+        """The rate of `load` requests for each mean idle latency at max."""
+        return rounded(load * workloads.BUDGET_MULTIPLE / self.typical)
 
-    def kept(self, series: str, rate: float) -> float:
-        return self.point(series, rate, lambda calls: with_fields(calls, **FIELDS[series])).kept or 0.0
+    def point(self, series: str, trial: str, rate: float, calls: Sequence[Call]) -> Run:
+        replay = self.release if self.release and series == RELEASE else self.replay
+        label = f"{series}, {trial}" if trial else series
+        return self.points.measure(label, rate, lambda: replay(with_fields(calls, **FIELDS[series])), self.tiers)
+
+    def steady(self, series: str, rate: float) -> Run:
+        return self.point(series, "", rate, lasting(at_rate(self.calls, rate), LEAST_BUDGETS * self.typical))
 
     def highest_rate(self, series: str, start: float) -> float:
-        """Steps the rate until the goal is bracketed, and interpolates between the two points."""
-        rate, kept = start, self.kept(series, start)
-        factor = RATE_STEP if kept >= GOAL else 1 / RATE_STEP
+        """Searches for it, on a machine that is too little known for a grid of rates."""
+        rate = start
         for _ in range(12):
-            beyond = self.kept(series, rate * factor)
-            if (beyond >= GOAL) != (kept >= GOAL):
-                return rate * math.pow(factor, (kept - GOAL) / (kept - beyond))
-            rate, kept = rate * factor, beyond
+            self.steady(series, rounded(rate))
+            found = highest_rate(self.points.kept(series), GOAL)
+            if found.least == found.most:
+                return found.least
+            rate = found.least * RATE_STEP if found.least else found.most / RATE_STEP
         raise RuntimeError(f"{series} never crossed {GOAL:.0%}: give a better first rate.")
 
-    def bursts(self, series: str, rate: float) -> float:
-        """Three bursts, each half as long as the mean budget."""
+    def bursts(self, size: int, count: int) -> None:
+        rate = self.rate(BETWEEN_BURSTS)
+        calls = workloads.bursty(at_rate(self.calls[:count], rate), size)
+        for series in (*self.compared, PINNED_MAX):
+            self.point(series, f"bursts of {size}", rate, calls)
 
-        def workload(calls: Sequence[Call]) -> list[Call]:
-            return with_fields(with_bursts(calls, BURST_FACTOR, self.typical / 2, count=3), **FIELDS[series])
+    def changes(self, size: int) -> None:
+        self.point(ROUTED, "through a burst", size, workloads.through_a_burst(self.calls, self.idle, size))
 
-        return self.point(f"{series}, bursts", rate, workload).kept or 0.0
+    def calm(self, count: int) -> None:
+        rate = self.rate(CALM)
+        self.point(ROUTED, "calm", rate, workloads.at_random_times(self.calls[:count], rate))
 
-    def rejecting(self, rate: float, repeats: int) -> Summary:
-        """The trace over and over, so that the run lasts long enough for a steady state."""
+    def pausing(self, count: int) -> None:
+        calls = workloads.pausing(self.idle, count)
+        self.point(ROUTED, "pausing", rounded(1 / calls[1].arrival), calls)
 
-        def workload(calls: Sequence[Call]) -> list[Call]:
-            span = len(calls) / rate
-            looped = [replace(call, arrival=call.arrival + lap * span) for lap in range(repeats) for call in calls]
-            return with_fields(looped, on_budget_miss="reject")
+    def needed(self) -> None:
+        """Each size is refused for a budget of a microsecond, and sent again with the budget that it was told."""
 
-        return self.point("routed, reject", rate, workload)
+        def again(prompt: int, output: int) -> Result:
+            call = Call(0, prompt, output, FIELDS[REJECT])
+            [refusal] = self.replay([call.with_fields(latency_budget_ms=0.001)])
+            if refusal.needed_ms is None:
+                raise RuntimeError(f"A budget of a microsecond got no needed_ms. {refusal.error}")
+            return self.replay([call.with_fields(latency_budget_ms=refusal.needed_ms)])[0]
 
-    def effect_of_background(self, rate: float, background_rate: float) -> float:
-        """Background requests run at max and come faster than the server could finish them alone.
+        sizes = probe_sizes(self.calls)
+        self.points.measure("needed_ms", 1, lambda: [again(*size) for size in sizes], self.tiers, "concurrency")
 
-        The run without them comes just before, because near the server's limit a drift in its speed outweighs them.
-        """
+    def background(self, rate: float) -> None:
+        """Background requests run at max, and come faster than the server could finish them alone."""
+        calls = at_rate(self.calls, rate)
+        self.point(ROUTED, "no background", rate, calls)
+        self.point(ROUTED, "beside background", rate, workloads.beside_background(calls, self.rate(3)))
 
-        def workload(calls: Sequence[Call]) -> list[Call]:
-            end, rng = calls[-1].arrival, random.Random(0)
-            times = [n / background_rate for n in range(int(end * background_rate))]
-            sizes = rng.choices(calls, k=len(times))
-            filler = [Call(t, c.prompt, c.output, {"priority": 1}, end - t) for t, c in zip(times, sizes, strict=True)]
-            return merge(calls, filler)
-
-        without = self.point("routed, no background", rate, list).kept or 0.0
-        return (self.point("routed, beside background", rate, workload).kept or 0.0) - without
-
-    def autocomplete(self, series: str, clients: int, pause: float = 0.5, count: int = 300) -> Summary:
-        """Each client's prompt grows by a few tokens a request. Half of the requests are dropped early."""
-        rng, calls = random.Random(0), []
-        for _ in range(clients):
-            text, now = random.choices(PLAIN_IDS, k=48), rng.uniform(0, pause)
-            for _ in range(count // clients):
-                text = text + rng.choices(PLAIN_IDS, k=rng.randint(1, 4))
-                abandon = rng.uniform(0.02, 0.15) if rng.random() < 0.5 else None
-                calls.append(Call(now, text, 8, {"latency_budget_ms": 300, **FIELDS[series]}, abandon))
-                now += pause * rng.uniform(0.5, 1.5)
-        return self.point(f"{series}, autocomplete", clients / pause, lambda _: merge(calls))
+    def autocomplete(self, count: int, clients: int = 4, pause: float = 0.5) -> None:
+        for series in (ROUTED, PINNED_MAX):
+            self.point(series, "autocomplete", clients / pause, workloads.autocomplete(clients, pause, count))

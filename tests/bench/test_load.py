@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import json
+import time
 
 import pytest
 
@@ -72,3 +73,31 @@ def test_a_bad_reply_is_a_result_and_spares_the_rest(stranger, reply, status, er
     bad, good = asyncio.run(replay(Target(stranger.url), [Call(0, 1, 1, {"reply": reply}), Call(0, 1, 1)]))
     assert (bad.status, good.status) == (status, "ok")
     assert error in bad.error
+
+
+def test_idle_time_is_skipped_only_while_nothing_is_in_flight(stranger):
+    # The first is answered only once the second has come, so the time between those two is not idle.
+    calls = [Call(0, 1, 1, {"wait_for": 2}), Call(0.3, 1, 1), Call(1000, 1, 1), Call(2000, 1, 1)]
+    began = time.monotonic()
+    results = asyncio.run(replay(Target(stranger.url), calls, longest_gap=0.1))
+    assert results[0].latency > 0.2 and 0.49 < time.monotonic() - began < 20
+    assert [result.sent for result in results] == pytest.approx([call.arrival for call in calls], abs=5)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_text_is_kept_on_request(stranger, stream):
+    for keep_text, text in [(True, "aaa" if stream else "a"), (False, "")]:
+        [result] = asyncio.run(replay(Target(stranger.url, stream=stream, keep_text=keep_text), [Call(0, 1, 3)]))
+        assert (result.text, result.tokens) == (text, 3)
+
+
+def test_changes_of_tier_and_the_budget_needed_are_read(stranger):
+    routing = {"predicted_ms": 1, "segments": [{"tier": tier, "tokens": 2} for tier in ("max", "low", "max")]}
+    replies = [
+        (200, {"choices": [{"finish_reason": "length", "routing": routing}]}),
+        (429, {"error": {"needed_ms": 7}}),
+    ]
+    calls = [Call(0, 1, 6, {"reply": [status, "application/json", json.dumps(body)]}) for status, body in replies]
+    moved, refused = asyncio.run(replay(Target(stranger.url, stream=False), calls))
+    assert (moved.tier_changes, moved.tier_tokens, moved.needed_ms) == (2, {"max": 4, "low": 2}, None)
+    assert (refused.status, refused.needed_ms) == ("rejected", 7)

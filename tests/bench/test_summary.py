@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tierserve.bench.result import Result
@@ -60,7 +62,17 @@ def test_saved_runs_load_unchanged_and_a_newer_format_is_refused(tmp_path):
     path, runs = tmp_path / "runs.json", [Run("auto", 4, summarize(RESULTS), RESULTS)]
     save_runs(path, runs)
     assert load_runs(path) == runs
-    for text, message in [('{"version": 2}', "newer"), ("[1]", "not a file that"), ("{", "not a file that")]:
+    for text, message in [('{"version": 3}', "newer"), ("[1]", "not a file that"), ("{", "not a file that")]:
         path.write_text(text)
         with pytest.raises(TierserveError, match=message):
             load_runs(path)
+
+
+def test_runs_of_the_first_format_still_load(tmp_path):
+    path, runs = tmp_path / "runs.json", [Run("auto", 4, summarize(RESULTS), RESULTS)]
+    save_runs(path, runs)
+    document = json.loads(path.read_text()) | {"version": 1}
+    for saved in document["runs"][0]["results"]:
+        del saved["tier_changes"], saved["text"], saved["needed_ms"]
+    path.write_text(json.dumps(document))
+    assert load_runs(path) == runs

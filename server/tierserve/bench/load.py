@@ -18,20 +18,33 @@ from tierserve.errors import TierserveError
 Watcher = Callable[[Result], object]
 
 
-async def replay(target: Target, calls: Iterable[Call], watch: Watcher = lambda _: None) -> list[Result]:
-    """Open loop: each call goes at its arrival time, however many are unanswered. Results are in the calls' order."""
+async def replay(
+    target: Target, calls: Iterable[Call], watch: Watcher = lambda _: None, *, longest_gap: float = inf
+) -> list[Result]:
+    """Open loop: each call goes at its arrival time, however many are unanswered. Results are in the calls' order.
 
-    async def timed(call: Call) -> Result:
+    Once nothing has been in flight for `longest_gap` seconds, the run's clock skips to the next arrival. That saves
+    time, and changes nothing for a server that has forgotten its past traffic by then.
+    """
+
+    async def timed(call: Call, start: float) -> Result:
         result = await send(session, target, call, start, due=start + call.arrival)
         watch(result)
         return result
 
     tasks = []
+    in_flight: set[asyncio.Task[Result]] = set()
     async with target.session() as session, asyncio.TaskGroup() as group:
         start = time.monotonic()
         for call in calls:
+            if in_flight and longest_gap < inf:
+                await asyncio.wait(in_flight, timeout=max(start + call.arrival - time.monotonic(), 0))
+            if not in_flight:
+                start -= max(start + call.arrival - time.monotonic() - longest_gap, 0)
             await asyncio.sleep(start + call.arrival - time.monotonic())
-            tasks.append(group.create_task(timed(call)))
+            tasks.append(task := group.create_task(timed(call, start)))
+            in_flight.add(task)
+            task.add_done_callback(in_flight.discard)
     return [task.result() for task in tasks]
 
 

@@ -1,6 +1,7 @@
 """Plots budgets kept, and the mix of tiers that kept them, against load."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
 
@@ -22,7 +23,7 @@ _STYLE = {
     "axes.titlesize": 12.5,
     "axes.titleweight": "bold",
     "axes.titlelocation": "left",
-    "axes.titlepad": 30,
+    "axes.titlepad": 34,
     "axes.labelcolor": _FAINT,
     "axes.edgecolor": "#c8cdd8",
     "axes.axisbelow": True,
@@ -44,21 +45,37 @@ _STYLE = {
     "text.parse_math": False,
 }
 
+Lines = Mapping[str, Sequence[tuple[float, float | None]]]  # each label's loads and values
+_Looks = Mapping[str, tuple[str, str]]  # each label's colour and marker
 
-def plot(runs: Sequence[Run], path: Path, caption: str = "") -> None:
+
+@dataclass(frozen=True)
+class Panel:
+    """Some other share against load. Its lines look like those of the runs with the same labels."""
+
+    title: str
+    lines: Lines
+
+
+def plot(runs: Sequence[Run], path: Path, caption: str = "", more: Panel | None = None) -> None:
     """Draws a line for each label, the first in bold. The suffix of `path` picks the format, such as .png or .svg."""
     series: dict[str, list[Run]] = {run.label: [] for run in runs}
     for run in sorted(runs, key=lambda run: run.load):
         series[run.label].append(run)
     mixed = max(series.values(), key=lambda line: len(_tiers_used(line)))
+    others = cycle(_OTHERS)
+    looks = {label: next(others) if index else (_LEAD, "o") for index, label in enumerate(series)}
+    panels = 1 + bool(_tiers_used(mixed)) + bool(more)
     with rc_context(_STYLE):  # type: ignore[arg-type, unused-ignore]
-        figure = Figure(figsize=(11.5 if _tiers_used(mixed) else 6.5, 4.7), layout="constrained")
-        left, *right = figure.subplots(1, 2 if _tiers_used(mixed) else 1, squeeze=False, gridspec_kw={"wspace": 0.03})[
-            0
-        ]
-        _draw_lines(left, series)
-        for axes in right:
-            _draw_mix(axes, mixed)
+        figure = Figure(figsize=((6.5, 11.5, 14)[panels - 1], 4.7), layout="constrained")
+        row = figure.subplots(1, panels, squeeze=False, gridspec_kw={"wspace": 0.03})[0]
+        _draw_kept(row[0], series, looks, legend_columns=3 if more else len(series))
+        if _tiers_used(mixed):
+            _draw_mix(row[1], mixed)
+        if more:
+            _draw_lines(row[-1], more.lines, looks, legend_columns=2)
+            row[-1].yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
+            row[-1].set_title(more.title)
         for axes in figure.axes:
             axes.set_xlabel("Requests a second" if runs[0].unit == "rate" else "Concurrent clients")
             axes.grid(axis="y")
@@ -71,17 +88,26 @@ def _tiers_used(runs: Sequence[Run]) -> set[str]:
     return {tier for run in runs for tier, share in run.summary.tier_shares.items() if share}
 
 
-def _draw_lines(axes: Axes, series: dict[str, list[Run]]) -> None:
+def _draw_kept(axes: Axes, series: dict[str, list[Run]], looks: _Looks, legend_columns: int) -> None:
     """Budgets kept, or throughput if no run had a budget."""
-    runs = [run for line in series.values() for run in line]
-    budgeted = any(run.summary.kept is not None for run in runs)
-    others = cycle(_OTHERS)
-    for index, (label, line) in enumerate(series.items()):
-        colour, marker = next(others) if index else (_LEAD, "o")
-        values = np.array([run.summary.kept if budgeted else run.summary.token_rate for run in line], dtype=float)
+    budgeted = any(run.summary.kept is not None for line in series.values() for run in line)
+    lines = {
+        label: [(run.load, run.summary.kept if budgeted else run.summary.token_rate) for run in line]
+        for label, line in series.items()
+    }
+    _draw_lines(axes, lines, looks, legend_columns)
+    if budgeted:
+        axes.axhline(0.95, color=_FAINT, linewidth=0.9, linestyle=(0, (4, 3)))
+        axes.text(0.995, 0.94, "95%", transform=axes.get_yaxis_transform(), ha="right", va="top", color=_FAINT, size=9)
+        _show_shares(axes)
+    axes.set_title("Budgets kept" if budgeted else "Tokens a second")
+
+
+def _draw_lines(axes: Axes, lines: Lines, looks: _Looks, legend_columns: int) -> None:
+    for index, (label, line) in enumerate(lines.items()):
+        colour, marker = looks.get(label, (_FAINT, "x"))
         axes.plot(
-            [run.load for run in line],
-            values,
+            *np.array(line, dtype=float).T,
             label=label,
             color=colour,
             marker=marker,
@@ -91,19 +117,14 @@ def _draw_lines(axes: Axes, series: dict[str, list[Run]]) -> None:
             zorder=4 if index else 3,
             clip_on=False,
         )
-    loads = [run.load for run in runs]
+    loads = [load for line in lines.values() for load, _ in line]
     if max(loads) >= 8 * min(loads) > 0:
         axes.set_xscale("log")
         axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.minorticks_off()
-    if budgeted:
-        axes.axhline(0.95, color=_FAINT, linewidth=0.9, linestyle=(0, (4, 3)))
-        axes.text(0.995, 0.94, "95%", transform=axes.get_yaxis_transform(), ha="right", va="top", color=_FAINT, size=9)
-        _show_shares(axes)
     axes.set_ylim(bottom=0)
-    axes.set_title("Budgets kept" if budgeted else "Tokens a second")
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1.03), ncols=len(series))
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1.01), ncols=legend_columns, labelspacing=0.2)
 
 
 def _draw_mix(axes: Axes, runs: Sequence[Run]) -> None:

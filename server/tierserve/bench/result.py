@@ -24,9 +24,12 @@ class Result:
     lag: float = 0.0  # how long after its arrival time the call was sent
     tokens: int = 0
     tier_tokens: Mapping[str, int] = field(default_factory=dict)
+    tier_changes: int = 0  # within the answer
+    text: str = ""  # only if the target keeps it
     prompt_tokens: int = 0
     cached_tokens: int = 0
     predicted_ms: float | None = None
+    needed_ms: float | None = None  # the budget that a refusal asked for
     http_status: int | None = None
     error: str = ""
 

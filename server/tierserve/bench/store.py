@@ -11,7 +11,7 @@ from tierserve.bench.summary import Run, Summary
 from tierserve.bench.workload import Call
 from tierserve.errors import TierserveError
 
-VERSION = 1
+VERSION = 2  # results of version 1 lack `tier_changes`, `text` and `needed_ms`
 
 
 def save_runs(path: Path, runs: Sequence[Run], about: Mapping[str, Any] | None = None) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -25,6 +26,7 @@ class Target:
     stream: bool = True  # a whole reply costs both sides less CPU, but gives no time for its first token
     prompt_as: Literal["ids", "text", "chat"] = "ids"
     timeout: float = 600.0  # for one call
+    keep_text: bool = False  # a stream then costs the parsing of every chunk
 
     def route(self, path: str) -> str:
         return f"{self.url.rstrip('/').removesuffix('/v1')}/v1/{path}"
@@ -60,7 +62,7 @@ async def send(session: aiohttp.ClientSession, target: Target, call: Call, start
     """Never raises for what the server does. `start` is when the run began, and `due` when this call should go."""
     url = target.route("chat/completions" if target.prompt_as == "chat" else "completions")
     body = orjson.dumps(request_body(target, call))
-    reply = _Reply()
+    reply = _Reply(target.keep_text)
     status: Status
     sent = time.monotonic()
     patience = asyncio.timeout(call.abandon_after)
@@ -89,9 +91,12 @@ async def send(session: aiohttp.ClientSession, target: Target, call: Call, start
         first_token=reply.first_token_at and reply.first_token_at - sent,
         tokens=reply.usage.get("completion_tokens", reply.chunks),
         tier_tokens=reply.tier_tokens,
+        tier_changes=reply.tier_changes,
+        text=reply.text,
         prompt_tokens=reply.usage.get("prompt_tokens", call.prompt_length),
         cached_tokens=(reply.usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
         predicted_ms=reply.predicted_ms,
+        needed_ms=reply.needed_ms,
         http_status=reply.http_status,
         error=reply.error,
     )
@@ -100,20 +105,27 @@ async def send(session: aiohttp.ClientSession, target: Target, call: Call, start
 class _Reply:
     """Gathers the few facts that a result needs, whether they come whole or in chunks."""
 
-    def __init__(self) -> None:
+    def __init__(self, keep_text: bool) -> None:
+        self.keep_text = keep_text
+        self.text = ""
         self.http_status: int | None = None
         self.first_token_at: float | None = None
         self.chunks = 0  # from the first token on: a stand-in for servers that send no usage
         self.finished = False
         self.usage: dict[str, Any] = {}
         self.tier_tokens: dict[str, int] = {}
+        self.tier_changes = 0
         self.predicted_ms: float | None = None
+        self.needed_ms: float | None = None
         self.error = ""
 
     async def read(self, response: aiohttp.ClientResponse) -> None:
         self.http_status = response.status
         if response.status != 200:
-            self.error = f"HTTP {response.status}: {error_message(await response.read())}"
+            body = await response.read()
+            self.error = f"HTTP {response.status}: {error_message(body)}"
+            with suppress(ValueError, KeyError, TypeError):
+                self.needed_ms = float(orjson.loads(body)["error"]["needed_ms"])
             return
         if response.content_type == "text/event-stream":
             rest = b""
@@ -130,7 +142,7 @@ class _Reply:
     def _event(self, data: bytes) -> None:
         if data == b"[DONE]":
             self.finished = True
-        elif self.first_token_at and b'"finish_reason":null' in data:
+        elif self.first_token_at and not self.keep_text and b'"finish_reason":null' in data:
             self.chunks += 1  # nearly every chunk: not worth parsing
         elif self._message(data):
             self.first_token_at = self.first_token_at or time.monotonic()
@@ -145,10 +157,14 @@ class _Reply:
         self.usage = message.get("usage") or self.usage
         wrote = False
         for choice in message["choices"]:
-            wrote |= bool(choice.get("text") or (choice.get("delta") or {}).get("content"))
+            text = choice.get("text") or (choice.get("delta") or choice.get("message") or {}).get("content") or ""
+            wrote |= bool(text)
+            if self.keep_text:
+                self.text += text
             self.finished |= bool(choice.get("finish_reason"))
             if routing := choice.get("routing"):
                 self.predicted_ms = routing["predicted_ms"]
+                self.tier_changes = max(self.tier_changes, len(routing["segments"]) - 1)
                 for segment in routing["segments"]:
                     self.tier_tokens[segment["tier"]] = self.tier_tokens.get(segment["tier"], 0) + segment["tokens"]
         return wrote

@@ -56,6 +56,13 @@ def at_rate(calls: Sequence[Call], rate: float) -> list[Call]:
     return [replace(call, arrival=(call.arrival - calls[0].arrival) * stretch) for call in calls]
 
 
+def lasting(calls: Sequence[Call], seconds: float) -> list[Call]:
+    """Repeats the calls, whole and at the same rate, until they last about `seconds` or more."""
+    lap = len(calls) / mean_rate(calls)
+    laps = max(1, round(seconds / lap))
+    return [replace(call, arrival=call.arrival + done * lap) for done in range(laps) for call in calls]
+
+
 def with_bursts(calls: Sequence[Call], factor: float, seconds: float, count: int = 1, seed: int = 0) -> list[Call]:
     """Adds `count` evenly spaced bursts. In each, for `seconds`, calls come at `factor` times the former mean rate.
 
