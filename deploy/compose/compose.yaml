@@ -12,7 +12,9 @@ services:
     environment: # passed on from your shell where set
       - HF_TOKEN
       - TIERSERVE_API_KEY
-      - TIERSERVE_MODEL
+      - TIERSERVE_DTYPE
+      - TIERSERVE_KV_CACHE_MB
+      - TIERSERVE_MODEL # one model, or a ladder as a JSON list
       - TIERSERVE_DRAIN_TIMEOUT=45
     stop_grace_period: 50s
     ports: ["127.0.0.1:8000:8000"]

@@ -56,8 +56,17 @@ def test_gpus_come_with_the_cuda_image(everything, kind, gpus):
 
 def test_the_server_understands_its_arguments(everything):
     args = build_parser().parse_args(container(only(everything, "Deployment"))["args"])
-    assert (args.model, args.host, args.device, args.drain_timeout) == ("/models/supernet", "0.0.0.0", "cuda", 45)
+    assert (args.models, args.host, args.device, args.drain_timeout) == (["/models/supernet"], "0.0.0.0", "cuda", 45)
     assert (args.max_queue, args.default_tpot_budget_ms, args.served_model_name) == (2_000_000, 12.5, "a: b")
+
+
+@pytest.mark.parametrize(
+    ("source", "models"),
+    [("", []), ([], []), ("lab/net", ["lab/net"]), (["lab/small", "lab/large:int8"], ["lab/small", "lab/large:int8"])],
+)
+def test_the_source_is_one_model_or_a_ladder(run, source, models):
+    deployment = only(render(run, {"model": {"source": source}}), "Deployment")
+    assert build_parser().parse_args(container(deployment)["args"]).models == models
 
 
 def test_the_server_takes_every_flag_that_the_schema_allows():
@@ -140,6 +149,11 @@ def test_long_release_names_stay_short_and_apart(run):
         ({"flags": {"dtype": "int4"}}, "dtype"),
         ({"flags": {"api-key": "in the clear"}}, "api-key"),
         ({"model": {"source": "/models/supernet"}}, "model.volume"),
+        ({"model": {"source": ["lab/small", "/models/large"]}}, "model.volume"),
+        ({"model": {"source": ["lab/net", "lab/net"]}}, "source"),
+        ({"model": {"source": ["lab/net", ""]}}, "source"),
+        ({"model": {"source": [f"lab/net-{size}" for size in range(6)]}}, "source"),
+        ({"model": {"source": [], "volume": {"emptyDir": {}}}}, "model.source"),
         ({"model": {"volume": {"emptyDir": {}}}}, "model.source"),
         ({"autoscaling": {"enabled": True}}, "autoscaling.prometheus"),
         ({"autoscaling": {**EVERYTHING["autoscaling"], "minReplicas": 9}}, "autoscaling.maxReplicas"),

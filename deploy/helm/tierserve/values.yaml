@@ -10,6 +10,7 @@ replicas: 2 # ignored under autoscaling
 
 model:
   # A Hugging Face repository id, random:PRESET, or a folder under /models. Empty is the bundled supernet.
+  # A list of up to five is a ladder, such as [OWNER/SMALL, "OWNER/LARGE:int8"]. Raise `resources` to hold them all.
   source: ""
   # A volume source to mount read-only at /models, such as {persistentVolumeClaim: {claimName: models}}.
   volume: {}

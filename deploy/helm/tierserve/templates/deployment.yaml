@@ -1,9 +1,12 @@
 {{- $model := .Values.model -}}
 {{- $drain := .Values.drain -}}
-{{- if and (hasPrefix "/models" $model.source) (not $model.volume) }}
+{{- $sources := kindIs "slice" $model.source | ternary $model.source (list $model.source) | compact -}}
+{{- range $sources }}
+{{- if and (hasPrefix "/models" .) (not $model.volume) }}
 {{- fail "model.source is under /models, so model.volume must say what to mount there" }}
 {{- end }}
-{{- if and $model.volume (not $model.source) }}
+{{- end }}
+{{- if and $model.volume (not $sources) }}
 {{- fail "model.volume is set, so model.source must name the model's folder, such as /models/NAME" }}
 {{- end -}}
 apiVersion: apps/v1
@@ -50,7 +53,7 @@ spec:
           {{- include "tierserve.container" (dict "root" . "resources" .Values.resources "gpus" $gpus) | nindent 10 }}
           args:
             - serve
-            {{- with $model.source }}
+            {{- range $sources }}
             - {{ quote . }}
             {{- end }}
             - --host=0.0.0.0
