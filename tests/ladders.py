@@ -43,3 +43,12 @@ def write_llama(folder, *, layers, width, heads, kv_heads, head_dim, vocab_size=
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     shutil.copyfile(TOKENIZER, folder / "tokenizer.json")
     return folder
+
+
+def write_siblings(folder) -> list[Path]:
+    """Three sizes, smallest first, that differ in depth, in KV shape and in the padding of their tables."""
+    return [
+        write_llama(folder / "small", layers=2, width=32, heads=2, kv_heads=1, head_dim=16, vocab_size=264, seed=1),
+        write_llama(folder / "middle", layers=3, width=96, heads=3, kv_heads=3, head_dim=32, vocab_size=288, seed=2),
+        write_llama(folder / "large", layers=5, width=256, heads=8, kv_heads=2, head_dim=32, seed=3),
+    ]

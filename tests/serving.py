@@ -55,8 +55,12 @@ class Server:
 
 @contextmanager
 def serving(model=SHELL, *flags, env=None, command=("tierserve", "serve"), ready=True):
-    """Runs `tierserve serve MODEL FLAGS...` on a free port, with one thread. A model of None is the bundled one."""
-    arguments = [sys.executable, "-m", *command, *([model] if model else []), "--port", "0", "--threads", "1", *flags]
+    """Runs `tierserve serve MODEL FLAGS...` on a free port, with one thread.
+
+    A model of None is the bundled one, and a list is a ladder.
+    """
+    models = model if isinstance(model, list) else [model] if model else []
+    arguments = [sys.executable, "-m", *command, *models, "--port", "0", "--threads", "1", *flags]
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("TIERSERVE_")}
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = subprocess.Popen(

@@ -14,6 +14,8 @@ class Tier:
     loss: float | None  # on validation text, in nats
     ttft_ms: float  # the two times are the server's forecast under its present load
     tpot_ms: float
+    model: str | None = None  # these two are None from a server that does not report them
+    dtype: str | None = None
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,10 @@ class Chunk:
 
 
 def parse_tiers(data: Json) -> list[Tier]:
-    return [Tier(t["name"], t["parameters"], t["loss"], t["ttft_ms"], t["tpot_ms"]) for t in data["tiers"]]
+    return [
+        Tier(t["name"], t["parameters"], t["loss"], t["ttft_ms"], t["tpot_ms"], t.get("model"), t.get("dtype"))
+        for t in data["tiers"]
+    ]
 
 
 def parse_completion(data: Json) -> Completion:

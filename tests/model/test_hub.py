@@ -9,14 +9,17 @@ import pytest
 from huggingface_hub import constants
 
 from tests.backends.contract import GOLDEN
+from tests.ladders import write_llama
 from tests.model.support import SMALL
 from tierserve.errors import ModelError
 from tierserve.model.config import parse_spec
 from tierserve.model.export import write_model
+from tierserve.model.rungs import open_ladder, outline_ladder
 from tierserve.model.source import PAPER_TOKENIZER, open_model
 from tierserve.model.synthetic import random_model
 
 COMMIT = "c0ffee" * 6 + "0123"
+LLAMA = {"layers": 1, "width": 32, "heads": 2, "kv_heads": 1, "head_dim": 16}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -33,6 +36,9 @@ class Handler(BaseHTTPRequestHandler):
         if listing:
             info = {"id": f"{owner}/{name}", "sha": COMMIT, "siblings": [{"rfilename": each} for each in files]}
             return self.answer(200, {}, json.dumps(info).encode())
+        if span := self.headers["Range"]:
+            start, stop = map(int, span.removeprefix("bytes=").split("-"))
+            return self.answer(206, {}, files[file][start : stop + 1])
         if self.command == "GET":
             self.server.sent.append(file)
         etag = hashlib.sha256(files[file]).hexdigest()
@@ -96,6 +102,44 @@ def test_shards_are_found_through_their_index(hub):
     files["model.safetensors.index.json"] = json.dumps({"weight_map": {"embed.weight": "part-1.safetensors"}}).encode()
     hub.repos["lab/net"] = files
     assert open_model("lab/net").weights["embed.weight"].shape == (272, 96)
+
+
+@pytest.mark.parametrize(
+    ("case", "repo"), [("shell", "lab/net"), ("matformer_hub", "lab/matformer"), (None, "lab/net")]
+)
+def test_an_outline_has_the_spec_and_downloads_no_weights(hub, tmp_path, case, repo):
+    folder = GOLDEN / case if case else write_llama(tmp_path / "llama", **LLAMA)
+    hub.repos[repo] = files_of(folder)
+    assert outline_ladder([repo]).top.spec == open_model(str(folder)).spec
+    assert "model.safetensors" not in hub.sent
+
+
+def test_a_ladder_downloads_each_model_once_and_takes_the_revision_beside_a_folder(hub, tmp_path):
+    hub.repos["lab/large"] = files_of(write_llama(tmp_path / "large", **LLAMA | {"layers": 2}))
+    small = write_llama(tmp_path / "small", **LLAMA)
+    ladder = open_ladder(["lab/large", str(small), "lab/large:int8"], revision="v1")
+    assert [rung.model.revision for rung in ladder.rungs] == ["", COMMIT, COMMIT]
+    assert all(rung.model.weights["embed.weight"].shape == (272, 32) for rung in ladder.rungs)
+    assert hub.sent.count("model.safetensors") == 1
+    with pytest.raises(ModelError, match="the same rung"):
+        open_ladder(["lab/large", ladder.rungs[-1].origin])
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ("lab/net:bfloat16", "the same rung"),
+        ("lab/net:int4", "Unknown DTYPE"),
+        ("lab/shell", "is a supernet"),
+        ("random:standalone-proxy", "disagree"),
+    ],
+)
+def test_a_ladder_is_refused_before_any_weights_are_fetched(hub, tmp_path, other, message):
+    hub.repos["lab/net"] = files_of(write_llama(tmp_path / "net", **LLAMA))
+    hub.repos["lab/shell"] = files_of(GOLDEN / "shell")
+    with pytest.raises(ModelError, match=message):
+        open_ladder(["lab/net", other])
+    assert "model.safetensors" not in hub.sent
 
 
 def test_another_architecture_is_refused_before_its_weights_are_fetched(hub):
