@@ -31,9 +31,9 @@ def build(backend_class, case, dtype="float32", device="cpu", threads=1):
 class Driver:
     """Gives each named sequence scattered pages of its own."""
 
-    def __init__(self, backend, spec):
+    def __init__(self, backend, spec, pages=None):
         self.backend, self.spec, self.tables = backend, spec, {}
-        self.free = np.random.default_rng(0).permutation(backend.setup.pages).tolist()
+        self.free = np.random.default_rng(0).permutation(pages or backend.setup.pages).tolist()
 
     def step(self, runs, read_at=None):
         """Runs (name, tier, start, ids) together, and gives every row's logits by name, at `read_at` if given."""

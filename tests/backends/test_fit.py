@@ -2,38 +2,37 @@ import pytest
 import torch
 
 from tierserve.backends import fit
-from tierserve.backends.base import page_bytes
 from tierserve.backends.choose import choose_setup
 from tierserve.errors import TierserveError
-from tierserve.model.describe import describe
+from tierserve.model.ladder import Ladder, Rung
 from tierserve.model.source import open_model
 
 GB = 2**30
 
 
 @pytest.fixture(scope="module")
-def network():
-    return describe(open_model("random:shell-375m-906m"))
+def model():
+    return open_model("random:shell-375m-906m")
 
 
 @pytest.fixture
-def on_a_card(network, monkeypatch):
-    def choose(free, dtype=None, kv_cache_mb=None):
+def on_a_card(model, monkeypatch):
+    def choose(free, dtype="bfloat16", kv_cache_mb=None):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free, 80 * GB))
-        return choose_setup(network, 50_277, "auto", dtype, 1, kv_cache_mb)
+        return choose_setup(Ladder.of([Rung(model, dtype)]), "auto", 1, kv_cache_mb)
 
     return choose
 
 
-def test_weights_are_counted_as_the_paper_stores_them(network):
-    assert fit.weight_bytes(network, "bfloat16") == pytest.approx(2 * 1_195_515_397, rel=1e-3)
+def test_weights_are_counted_as_the_paper_stores_them(model):
+    assert fit.weight_bytes(Rung(model)) == pytest.approx(2 * 1_195_515_397, rel=1e-3)
 
 
 @pytest.mark.parametrize("free", [8 * GB, 79 * GB])
-def test_auto_takes_the_gpu_and_most_of_its_free_memory(network, on_a_card, free):
+def test_auto_takes_the_gpu_and_most_of_its_free_memory(model, on_a_card, free):
     setup = on_a_card(free)
-    used = fit.weight_bytes(network, "bfloat16") + setup.pages * page_bytes(network.spec, "bfloat16")
+    used = fit.weight_bytes(Rung(model)) + Ladder.of([Rung(model)]).kv_layout(setup.pages).pool_bytes
     assert (setup.device.type, setup.dtype) == ("cuda", "bfloat16")
     assert 0.8 * free < used < 0.9 * free
 
@@ -57,17 +56,68 @@ def test_what_cannot_run_is_refused_with_the_sizes_and_a_fix(on_a_card, settings
         on_a_card(**settings)
 
 
-@pytest.mark.parametrize(("limit", "megabytes"), [(None, 1024), (64 * GB, 1024), (4 * GB, 767), (GB, 32)])
-def test_the_cpu_pool_stays_within_a_containers_limit(network, limit, megabytes):
-    assert fit.cpu_pages(network, "bfloat16", limit) / 4 == pytest.approx(megabytes, abs=1)
+@pytest.fixture(scope="module")
+def ladder(model):
+    return Ladder.of([Rung(model, "int8"), Rung(model, "bfloat16")])
+
+
+@pytest.mark.parametrize(("limit", "megabytes"), [(64 * GB, 1024), (4 * GB, 767), (2.5 * GB, 32)])
+def test_the_cpu_pool_stays_within_a_containers_limit(model, limit, megabytes):
+    assert fit.cpu_frames(Ladder.of([Rung(model)]), limit, 0, None) / 4 == pytest.approx(megabytes, abs=1)
+
+
+def test_the_default_pool_leaves_room_for_every_rung(ladder):
+    used = fit.cpu_frames(ladder, 5 * GB, 0, None) * ladder.kv_layout().frame_bytes
+    used += sum(map(fit.weight_bytes, ladder.rungs)) + fit.PROCESS_BYTES
+    assert used == pytest.approx(fit.USABLE_SHARE * 5 * GB, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("limit", "given", "message"),
+    [
+        (
+            4 * GB,
+            None,
+            r"906m:int8 1,\d+, .*906m:bfloat16 2,280.*there are 4,096 MB. Use --dtype int8, leave out a rung",
+        ),
+        (5 * GB, 8000, r"2,000 MB for the KV pool.*Give --kv-cache-mb \d{3} or less"),
+    ],
+)
+def test_a_ladder_that_does_not_fit_in_memory_is_refused_by_its_rungs(ladder, limit, given, message):
+    with pytest.raises(TierserveError, match=message):
+        fit.cpu_frames(ladder, limit, 64 * GB, given)
+
+
+def test_a_ladder_that_does_not_fit_the_gpu_is_refused_by_its_rungs(model):
+    ladder = Ladder.of([Rung(model, "float32"), Rung(model, "bfloat16")])
+    with pytest.raises(TierserveError, match=r"906m:bfloat16 2,280, .*906m:float32 4,560.*leave out a rung"):
+        fit.gpu_frames(ladder, 8192, 256, 8 * GB, None)
+
+
+def test_a_lone_model_is_refused_only_if_swap_cannot_hold_it_either(model):
+    lone = Ladder.of([Rung(model)])
+    assert fit.cpu_frames(lone, 2 * GB, GB, None) == fit.cpu_frames(lone, 2 * GB, None, None) == 128
+    with pytest.raises(TierserveError, match=r"The model does not fit in memory.*tierserve extract"):
+        fit.cpu_frames(lone, 2 * GB, 0, None)
 
 
 @pytest.mark.parametrize(
     ("name", "text", "limit"),
-    [("memory.max", "max\n", None), ("memory.max", "4096\n", 4096), ("memory/memory.limit_in_bytes", "8192\n", 8192)],
+    [
+        ("memory.max", "max\n", None),
+        ("memory.max", "4096\n", 4096),
+        ("memory/memory.limit_in_bytes", "8192\n", 8192),
+        ("memory/memory.limit_in_bytes", "9223372036854771712\n", None),
+    ],
 )
-def test_the_limit_is_read_from_either_kind_of_cgroup(tmp_path, name, text, limit):
+def test_the_limit_is_either_kind_of_cgroups_or_else_the_machines(tmp_path, name, text, limit):
     (tmp_path / "memory").mkdir()
-    assert fit.memory_limit(tmp_path) is None
+    machine = fit.memory_limit(tmp_path)
     (tmp_path / name).write_text(text)
-    assert fit.memory_limit(tmp_path) == limit
+    assert fit.memory_limit(tmp_path) == (limit or machine)
+
+
+def test_swap_is_read_where_the_system_lists_it(tmp_path):
+    assert fit.swap_bytes(tmp_path / "meminfo") is None
+    (tmp_path / "meminfo").write_text("SwapCached:  1 kB\nSwapTotal:    2048 kB\n")
+    assert fit.swap_bytes(tmp_path / "meminfo") == 2 * 2**20

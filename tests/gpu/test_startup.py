@@ -10,16 +10,17 @@ import triton.language as tl
 
 from tests.gpu.devices import DEVICE
 from tierserve.backends.base import Setup
-from tierserve.backends.choose import build_backend
+from tierserve.backends.choose import build_backends
 from tierserve.backends.triton import backend, recorder
 from tierserve.backends.triton.startup import STEPS, trial_batches
 from tierserve.errors import TierserveError
 from tierserve.model.config import parse_spec
-from tierserve.model.describe import describe
+from tierserve.model.ladder import Ladder, Rung
 from tierserve.model.synthetic import random_model
 
 SHAPE = {"base_width": 16, "head_dim": 16, "ffn_hidden": 16, "supported": [1, 2]}
 MODEL = random_model(parse_spec(SHAPE | {"vocab_size": 272, "n_layers": 1, "residual_scale": 1 / 32}))
+LADDER = Ladder.of([Rung(MODEL, "float32")])
 SETUP = Setup(torch.device(DEVICE), "float32", 4, 256, 64, 16, 272)
 
 
@@ -46,7 +47,7 @@ FAULTS = {
 
 
 def test_sound_kernels_are_kept(caplog):
-    assert build_backend(describe(MODEL), SETUP, "triton").name == "triton"
+    assert build_backends(LADDER, SETUP, "triton").rungs[0].name == "triton"
     assert not caplog.records
 
 
@@ -54,7 +55,7 @@ def test_sound_kernels_are_kept(caplog):
 def test_a_fault_is_logged_and_torch_serves_on_the_same_device(fault, monkeypatch, caplog):
     plant, cause = FAULTS[fault]
     plant(monkeypatch)
-    chosen = build_backend(describe(MODEL), SETUP, "triton")
+    chosen = build_backends(LADDER, SETUP, "triton").rungs[0]
     assert (chosen.name, chosen.setup) == ("torch", SETUP)
     assert [record.levelname for record in caplog.records] == ["ERROR"]
     assert "FAILED THEIR START-UP CHECK" in caplog.text
@@ -64,7 +65,7 @@ def test_a_fault_is_logged_and_torch_serves_on_the_same_device(fault, monkeypatc
 def test_a_cpu_without_the_interpreter_is_refused_and_not_served_slowly(monkeypatch):
     monkeypatch.setattr(backend, "INTERPRETED", False)
     with pytest.raises(TierserveError, match="TRITON_INTERPRET=1"):
-        build_backend(describe(MODEL), replace(SETUP, device=torch.device("cpu")), "triton")
+        build_backends(LADDER, replace(SETUP, device=torch.device("cpu")), "triton")
 
 
 @pytest.mark.parametrize("pages", [2, 3, 20, 10_000])
