@@ -18,12 +18,14 @@ SMALLEST_CPU_POOL_BYTES = 32 * MB
 PROCESS_BYTES = 640 * MB  # PyTorch, the tokenizer and the HTTP process
 
 
-def weight_bytes(rung: Rung) -> int:
-    """The embedding is a copy of its own, in 16 bits or more."""
+def weight_bytes(rung: Rung, level: int | None = None) -> int:
+    """Of all its tiers, or what the one at `level` uses. The embedding is a copy of its own, in 16 bits or more."""
     network = describe(rung.model)
     matrices = [matrix for layer in network.layers for matrix in (layer.qkv, layer.out, layer.up, layer.down)]
     blocks = [block for matrix in (*matrices, network.readout) for block in matrix.blocks]
-    embedding = network.spec.vocab_size * network.spec.tiers[-1].width * value_bytes(rung.dtype)
+    blocks = [block for block in blocks if level is None or level in block.tiers]
+    width = network.spec.tiers[-1 if level is None else level].width
+    embedding = network.spec.vocab_size * width * value_bytes(rung.dtype)
     return embedding + sum((block.stop - block.start) * block.inputs for block in blocks) * WEIGHT_BYTES[rung.dtype]
 
 

@@ -6,10 +6,17 @@ import sys
 from collections.abc import Sequence
 
 from tierserve import __version__
-from tierserve.cli import bench, extract, generate, inspect, serve
+from tierserve.cli import bench, compare, extract, generate, inspect, serve
 from tierserve.errors import TierserveError
 
-COMMANDS = {"serve": serve, "generate": generate, "inspect": inspect, "extract": extract, "bench": bench}
+COMMANDS = {
+    "serve": serve,
+    "generate": generate,
+    "inspect": inspect,
+    "compare": compare,
+    "extract": extract,
+    "bench": bench,
+}
 
 
 def build_parser() -> argparse.ArgumentParser:
