@@ -13,7 +13,7 @@ from tierserve.cli import serve
 from tierserve.engine.protocol import Description
 from tierserve.errors import TierserveError
 from tierserve.model.rungs import open_ladder
-from tierserve.scheduling.messages import Admission, Ending, Forecast, Load, Prefill, Refusal, Report, Request, Token
+from tierserve.scheduling.messages import Admission, Ending, Load, Prefill, Quote, Refusal, Report, Request, Token
 
 
 @dataclass
@@ -69,8 +69,8 @@ class StandIn:
         counts = Counter(state.tier for state in self.running.values())
         return Load(tuple(counts[tier] for tier in range(self.tiers)), 0, 0.0)
 
-    def forecasts(self) -> list[Forecast]:
-        return [Forecast(self.step_seconds, self.step_seconds)] * self.tiers
+    def quotes(self) -> list[Quote]:
+        return [Quote(self.step_seconds, self.step_seconds)] * self.tiers
 
 
 def launch(kind: type[StandIn], sources: list[str], step_seconds: float) -> tuple[StandIn, Description]:

@@ -8,10 +8,11 @@ from safetensors.torch import load_file
 
 from tierserve.backends.base import Setup
 from tierserve.backends.batch import Batch, Draws
-from tierserve.backends.sampling import noise_key, noise_seed
+from tierserve.backends.sampling import noise_keys
 from tierserve.model.describe import describe
 from tierserve.model.kv_layout import PAGE_TOKENS
 from tierserve.model.source import open_model
+from tierserve.scheduling.messages import Sampling
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 CASES = ["shell", "shell_uneven", "stairformer", "standalone", "matformer", "matformer_hub", "fully_elastic"]
@@ -94,5 +95,5 @@ def draws(count, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
         np.full(count, top_k, np.int32),
         np.full(count, top_p, np.float32),
         np.full(count, min_p, np.float32),
-        np.array([noise_key(noise_seed(0, 0), position) for position in range(count)], np.uint64),
+        noise_keys(np.array([Sampling().noise_seed]), np.arange(count)),
     )

@@ -10,10 +10,10 @@ import torch
 
 from tests.backends.contract import GOLDEN
 from tierserve.backends.base import Setup
-from tierserve.backends.choose import build_backend
+from tierserve.backends.choose import build_backends
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.engine import Engine
-from tierserve.model.describe import describe
+from tierserve.model.ladder import Ladder, Rung
 from tierserve.model.source import open_model
 from tierserve.scheduling.messages import Request, Sampling
 
@@ -21,13 +21,29 @@ GREEDY = Sampling(temperature=0)
 _ids = count()
 
 
-def make_engine(
-    case="shell", backend="native", dtype="float32", device="cpu", pages=2048, rows=256, outputs=64, **config
+def make_engine(case="shell", backend="native", dtype="float32", **settings):
+    return ladder_engine(Ladder.of([Rung(open_model(str(GOLDEN / case)), dtype)]), backend, **settings)
+
+
+def ladder_engine(
+    ladder, backend="native", device="cpu", pages=2048, rows=256, outputs=64, clock=time.monotonic, **config
 ):
-    model = open_model(str(GOLDEN / case))
-    setup = Setup(torch.device(device), dtype, 1, pages, rows, outputs, model.vocabulary.size)
+    setup = Setup(torch.device(device), ladder.rungs[-1].dtype, 1, pages, rows, outputs, ladder.top.vocabulary.size)
     config = replace(EngineConfig(calibrate=False, speculate="off"), **config)
-    return Engine(model, config, build_backend(describe(model), setup, backend))
+    return Engine(ladder, config, build_backends(ladder, setup, backend), clock)
+
+
+def move(engine, asked, tier):
+    """Moves a request as the router would, and keeps the router from moving it back."""
+    scheduler = engine.scheduler
+    sequence = scheduler.outputs.sequences[asked.id]
+    scheduler.table.allowed[:, sequence.slot] = [each.index == tier for each in engine.lineup.tiers]
+    scheduler.move(sequence, tier, time.monotonic())
+
+
+def audit(engine):
+    running = engine.scheduler.queues.running
+    engine.scheduler.cache.audit([lease for each in running for lease in (each.lease, each.draft_lease) if lease])
 
 
 def expected(case):

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.backends.contract import CASES, GOLDEN
-from tests.engine.driving import Transcript, expected, make_engine, request, run
+from tests.engine.driving import Transcript, expected, make_engine, move, request, run
 from tierserve.errors import InvalidRequest
 from tierserve.scheduling.budget import Budget
 from tierserve.scheduling.messages import Sampling
@@ -91,8 +91,8 @@ def test_after_moving_down_tokens_are_the_lower_tiers_to_the_bit(dtype):
     transcript = Transcript(engine)
     for _ in range(10):
         transcript.step()
-    held, sequence = engine.load().kv_usage, engine.scheduler.ledger.sequences[moved.id]
-    engine.scheduler.roster.move_down(sequence, 1)
+    held = engine.load().kv_usage
+    move(engine, moved, 1)
     assert engine.load().kv_usage == held * 5 / 8
     [answer] = transcript.finish([moved])
     assert sum(report.steps for report in transcript.reports) == 30  # nothing was recomputed
@@ -140,7 +140,7 @@ def test_one_pass_scores_a_prompt_at_every_tier(max_tokens, setting):
 
 
 def test_probes_measure_the_divergence_of_the_lower_tiers(monkeypatch):
-    monkeypatch.setattr("tierserve.engine.scheduler.PROBE_STEPS", 1)
+    monkeypatch.setattr("tierserve.scheduling.scheduler.PROBE_STEPS", 1)
     golden = load_file(GOLDEN / "shell" / "expected.safetensors")
     engine = make_engine()
     engine.submit([request(golden["input_ids"][0].tolist(), 2, 1)])
@@ -207,7 +207,7 @@ def test_a_bad_request_admits_none_of_its_group(change, param):
     assert not engine.busy
 
 
-def test_calibration_orders_the_forecasts_by_tier():
-    per_token = [forecast.per_token for forecast in make_engine(calibrate=True).forecasts()]
+def test_calibration_orders_the_quotes_by_tier():
+    per_token = [quote.per_token for quote in make_engine(calibrate=True).quotes()]
     assert per_token == sorted(per_token)
     assert 0 < per_token[0] < 1

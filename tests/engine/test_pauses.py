@@ -51,11 +51,11 @@ def a_truncation(engine):
 def test_no_step_is_charged_for_a_pause(monkeypatch, before, pause, overlap):
     clock, skipped, steps = time.monotonic, [0.0], []
     monkeypatch.setattr(time, "monotonic", lambda: clock() + skipped[0])
-    engine = make_engine(backend="torch" if overlap else "native")
+    engine = make_engine(backend="torch" if overlap else "native", clock=time.monotonic)
     engine.overlap = overlap
     before(engine)
     skipped[0] += pause
-    monkeypatch.setattr(engine.latency, "observe", lambda work, seconds, now: steps.append(seconds))
+    monkeypatch.setattr(engine.costs, "observe", lambda work, seconds, now: steps.append(seconds))
     resumed = time.monotonic()
     an_end(engine)
     assert len(steps) >= 3

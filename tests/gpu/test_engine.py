@@ -3,7 +3,7 @@
 import pytest
 
 from tests.backends.contract import CASES
-from tests.engine.driving import Transcript, expected, make_engine, request, run
+from tests.engine.driving import Transcript, expected, make_engine, move, request, run
 from tests.gpu.devices import DEVICE, on_gpu
 from tierserve.backends.triton import startup
 from tierserve.scheduling.budget import Budget
@@ -19,7 +19,7 @@ def _no_check_in_the_interpreter(monkeypatch):
 
 def triton_engine(case="shell", **settings):
     engine = make_engine(case, "triton", device=DEVICE, **settings)
-    assert engine.backend.name == "triton"
+    assert engine.backends.rungs[0].name == "triton"
     engine.overlap = True
     return engine
 
@@ -66,7 +66,7 @@ def test_after_moving_down_the_text_is_the_lower_tiers():
     transcript = Transcript(engine)
     for _ in range(2):
         transcript.step()
-    engine.scheduler.roster.move_down(engine.scheduler.ledger.sequences[moved.id], 0)
+    move(engine, moved, 0)
     [answer] = transcript.finish([moved])
     assert [token.tier for token in answer.tokens] == [2, 2, 0, 0, 0]
     assert answer.ids[2:] == torch_ids(PROMPT[:4] + answer.ids[:2], 0, 3)

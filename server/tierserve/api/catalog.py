@@ -53,10 +53,10 @@ async def tiers(request: Request) -> Response:
             "dtype": tier.dtype,
             "parameters": tier.parameters,
             "loss": tier.loss,
-            "ttft_ms": round(forecast.first_token * 1000, 3),
-            "tpot_ms": round(forecast.per_token * 1000, 3),
+            "ttft_ms": round(quote.first_token * 1000, 3),
+            "tpot_ms": round(quote.per_token * 1000, 3),
         }
-        for tier, forecast in zip(model.lineup.tiers, loaded.dispatcher.forecasts, strict=True)
+        for tier, quote in zip(model.lineup.tiers, loaded.dispatcher.quotes, strict=True)
     ]
     return JSONResponse({"backend": model.backend, "dtype": model.dtype, "tiers": cards})
 

@@ -15,7 +15,7 @@ from tierserve.api.metrics import Metrics, Outcome
 from tierserve.api.terms import Reason
 from tierserve.engine.protocol import Abort, Submit, Update, Verdict
 from tierserve.model.lineup import Lineup
-from tierserve.scheduling.messages import Ending, EndReason, Forecast, Refusal
+from tierserve.scheduling.messages import Ending, EndReason, Quote, Refusal
 from tierserve.text.answer import Answer
 
 STREAMS_PER_TURN = 16  # about half a millisecond of writing
@@ -82,7 +82,7 @@ class Dispatcher:
     def __init__(
         self, send: Callable[[Submit | Abort], None], lineup: Lineup, metrics: Metrics, observers: Sequence[Observer]
     ) -> None:
-        self.forecasts: list[Forecast] = []
+        self.quotes: list[Quote] = []
         self._send = send
         self._lineup = lineup
         self._metrics = metrics
@@ -110,7 +110,7 @@ class Dispatcher:
         """What comes for an answer that has ended, at a stop string or a disconnect, is dropped uncounted."""
         now, report, metrics = time.monotonic(), update.report, self._metrics
         metrics.record_update(update)
-        self.forecasts = update.forecasts or self.forecasts
+        self.quotes = update.quotes or self.quotes
         for first, verdict in update.verdicts:
             if entry := self._open.get(first):
                 self._settle(entry[0], verdict)

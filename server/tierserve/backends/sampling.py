@@ -4,10 +4,9 @@ The noise depends only on (seed, choice, position, id). A seeded text therefore 
 preemption, and a draft is right exactly when it equals the served tier's own sample.
 """
 
-from hashlib import sha256
-
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tierserve.backends.batch import Draws
@@ -15,13 +14,9 @@ from tierserve.backends.batch import Draws
 LOW_32 = 0xFFFF_FFFF
 
 
-def noise_seed(seed: int, choice: int) -> int:
-    return int.from_bytes(sha256(f"{seed},{choice}".encode()).digest()[:8])
-
-
-def noise_key(seed: int, position: int) -> int:
+def noise_keys(seeds: NDArray[np.int64], positions: NDArray[np.int64]) -> NDArray[np.uint64]:
     """A Weyl sequence, whose step of 2⁶⁴/φ changes both halves of the key."""
-    return (seed + position * 0x9E3779B97F4A7C15) & 0xFFFF_FFFF_FFFF_FFFF
+    return seeds.view(np.uint64) + positions.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
 
 
 def _scramble(words: Tensor) -> Tensor:

@@ -16,13 +16,14 @@ from typing import TYPE_CHECKING, get_args
 from tierserve.api.limits import MAX_BUDGET_MS
 from tierserve.cli.columns import table
 from tierserve.cli.options import Number, OneOf, add_engine_arguments, setting, switch
-from tierserve.engine.config import EngineConfig, Speculate
+from tierserve.engine.config import EngineConfig
 from tierserve.engine.launch import Launch
 from tierserve.engine.process import EngineProcess
 from tierserve.engine.protocol import Launcher
 from tierserve.errors import TierserveError
 from tierserve.logs import configure_logging
 from tierserve.scheduling.budget import Budget
+from tierserve.scheduling.drafting import Speculate
 
 if TYPE_CHECKING:
     from tierserve.api.service import Loaded
@@ -158,9 +159,9 @@ def _announce(args: argparse.Namespace, url: str, loaded: Loaded) -> None:
             **({"model": tier.model, "dtype": tier.dtype} if is_ladder else {}),
             "parameters": tier.parameters,
             "loss": tier.loss,
-            "ms a token": forecast.per_token * 1000,
+            "ms a token": quote.per_token * 1000,
         }
-        for tier, forecast in zip(tiers, loaded.dispatcher.forecasts, strict=True)
+        for tier, quote in zip(tiers, loaded.dispatcher.quotes, strict=True)
     ]
     lines = ["", summary, "", *(f"  {line}" for line in table(rows))]
     key = ' -H "Authorization: Bearer $KEY"' if args.api_key else ""

@@ -1,9 +1,10 @@
 """The choices that an engine is started with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-Speculate = Literal["auto", "on", "off"]
+from tierserve.scheduling.drafting import Speculate
+from tierserve.scheduling.policy import Policy
 
 
 @dataclass(frozen=True)
@@ -18,3 +19,4 @@ class EngineConfig:
     speculate: Speculate = "auto"
     prefix_cache: bool = True
     calibrate: bool = True  # without it, start-up is quicker and the first forecasts are rough
+    policy: Policy = field(default_factory=Policy)

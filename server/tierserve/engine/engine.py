@@ -1,20 +1,22 @@
 """The engine: plan a step, run it, record what it gave."""
 
+import logging
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from tierserve.backends.base import Backend
-from tierserve.backends.choose import build_backend, choose_setup
-from tierserve.engine.calibration import calibrate, shape_of
+from tierserve.backends.base import Backends
+from tierserve.backends.choose import choose_backends
+from tierserve.engine.calibration import calibrate, footprint_of
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.executor import Executor, Flight
-from tierserve.engine.scheduler import Scheduler
 from tierserve.engine.validation import validate
-from tierserve.model.describe import describe
-from tierserve.model.model import Model
-from tierserve.scheduling.latency import LatencyModel
-from tierserve.scheduling.messages import Admission, Forecast, Load, Refusal, Report, Request
+from tierserve.model.ladder import Ladder
+from tierserve.scheduling.costs import StepCosts
+from tierserve.scheduling.messages import Admission, Load, Quote, Refusal, Report, Request
+from tierserve.scheduling.scheduler import Limits, Scheduler
+
+log = logging.getLogger("tierserve.engine")
 
 REHEARSED_TOKENS = 7
 
@@ -22,81 +24,108 @@ REHEARSED_TOKENS = 7
 class Engine:
     """Synchronous: call `step` while it is `busy`, and `submit` and `abort` in between."""
 
-    def __init__(self, model: Model, config: EngineConfig, backend: Backend | None = None) -> None:
-        self.model, network = model, describe(model)
-        if backend is None:
-            dtype, ids = None if config.dtype == "auto" else config.dtype, model.vocabulary.size
-            setup = choose_setup(network, ids, config.device, dtype, config.threads, config.kv_cache_mb)
-            backend = build_backend(network, setup, config.backend)
-        self.backend, setup = backend, backend.setup
+    def __init__(
+        self,
+        ladder: Ladder,
+        config: EngineConfig,
+        backends: Backends | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.lineup, self._clock = ladder.lineup, clock
+        self.backends = backends or choose_backends(
+            ladder, device=config.device, backend=config.backend, threads=config.threads, kv_cache_mb=config.kv_cache_mb
+        )
+        setup = self.backends.rungs[0].setup
         self.overlap = setup.device.type == "cuda"  # launch a step before reading the last
-        self.latency = LatencyModel(shape_of(network), setup.max_rows)
-        self.scheduler = Scheduler(model.spec, config, self.latency, setup.pages, setup.max_outputs)
-        self._executor = Executor(model, backend, self.scheduler.cache)
+        self.costs = StepCosts(self.lineup, [footprint_of(rung) for rung in ladder.rungs], setup.max_rows)
+        limits = Limits(
+            max_rows=setup.max_rows,
+            max_outputs=setup.max_outputs,
+            max_running=config.max_running,
+            max_queue=config.max_queue,
+            speculate=config.speculate,
+            prefix_cache=config.prefix_cache,
+            policy=config.policy,
+        )
+        self.scheduler = Scheduler(self.lineup, self.backends.layout, self.costs, limits)
+        self.kv_tokens: tuple[int, ...] = tuple(
+            self.scheduler.cache.capacities.tolist()
+        )  # the longest request, by tier
+        self._executor = Executor(ladder, self.backends, self.scheduler.table, self.scheduler.cache)
         self._flight: Flight | None = None
         self._began: float | None = None  # a step's price includes the caller's time since the last
         if config.calibrate:
-            calibrate(self.latency, backend, model.spec, self._rehearse())
+            calibrate(self.costs, self.backends, self.lineup, self._rehearse(), clock)
+            self._skip_slow_rungs()
 
     @property
     def busy(self) -> bool:
-        return self.scheduler.ledger.busy or self._flight is not None
+        outputs = self.scheduler.outputs
+        return bool(outputs.sequences or outputs.report.endings or self._flight)
 
     def submit(self, requests: Sequence[Request]) -> list[Admission] | Refusal:
         """Admits all of the requests or none."""
         for request in requests:
-            validate(request, self.model.spec)
-        return self.scheduler.submit(requests, time.monotonic()) if requests else []
+            validate(request, self.lineup)
+        return self.scheduler.submit(requests, self._clock()) if requests else []
 
-    def abort(self, request_id: int) -> None:
-        self.scheduler.ledger.abort(request_id)
-        if not self.scheduler.ledger.sequences:  # the caller need not step again before a pause
+    def abort(self, request_id: int, answered: bool = False) -> None:
+        """`answered` says that the answer is whole, as when the caller has found a stop string in it."""
+        self.scheduler.abort(request_id, answered)
+        if not self.scheduler.outputs.sequences:  # the caller need not step again before a pause
             if self._flight:
                 self._land(self._flight)
             self._flight = self._began = None
 
     def step(self) -> Report:
-        now, previous = time.monotonic(), self._flight
+        now, previous, outputs = self._clock(), self._flight, self.scheduler.outputs
         self._began = self._began or now
         flight, can_run_ahead = None, False
-        if plan := self.scheduler.plan(now):
-            plan.work.stalled = self.overlap and previous is None
-            flight = self._executor.launch(plan, previous)
-            can_run_ahead = self.scheduler.ledger.launched(plan, now) and self.overlap
+        if step := self.scheduler.plan(now):
+            step.work.stalled = self.overlap and previous is None
+            flight = self._executor.launch(step, previous)
+            can_run_ahead = outputs.launched(step, now) and self.overlap
         self._flight = flight if can_run_ahead else None
         for landing in (previous, flight):
             if landing is not None and landing is not self._flight:
                 self._land(landing)
-        report = self.scheduler.ledger.take_report()
-        if not (plan and self.busy):  # a pause may follow, and it is no part of the next step
+        report = outputs.take_report()
+        if not (step and self.busy):  # a pause may follow, and it is no part of the next step
             self._began = None
         return report
 
     def load(self) -> Load:
         return self.scheduler.load()
 
-    def forecasts(self) -> list[Forecast]:
-        now = time.monotonic()
-        self.scheduler.tick(now)
-        jobs = list(self.scheduler.ledger.sequences.values())
-        return [Forecast(*times) for times in self.scheduler.router.quotes(jobs, now)]
+    def quotes(self) -> list[Quote]:
+        self.scheduler.rest(now := self._clock())
+        return self.scheduler.admitter.quotes(now)
 
     def _rehearse(self) -> float:
         """Serves a few tokens at the lowest tier, and gives the time of a whole step."""
-        self.submit(
-            [Request(id=-1, prompt=[0], max_tokens=REHEARSED_TOKENS, min_tier=0, max_tier=0, arrival=time.monotonic())]
-        )
+        tokens = min(REHEARSED_TOKENS, self.lineup.seq_len - 1)
+        self.submit([Request(id=-1, prompt=[0], max_tokens=tokens, min_tier=0, max_tier=0, arrival=self._clock())])
         times = []
         while self.busy:
-            began = time.perf_counter()
+            began = self._clock()
             self.step()
-            times.append(time.perf_counter() - began)
+            times.append(self._clock() - began)
         return statistics.median(times)
+
+    def _skip_slow_rungs(self) -> None:
+        admitter, tiers = self.scheduler.admitter, self.lineup.tiers
+        admitter.outclassed = admitter.find_outclassed()
+        for tier in tiers:
+            if better := [other for other in tiers[tier.index + 1 :] if admitter.outclassed[tier.index, other.index]]:
+                log.warning(
+                    "Tier %s (%s, %s) measures no faster than tier %s (%s, %s), so the router will not pick it.",
+                    *(part for each in (tier, better[-1]) for part in (each.name, each.model, each.dtype)),
+                )
 
     def _land(self, flight: Flight) -> None:
         results = self._executor.collect(flight)
-        now = time.monotonic()
-        if self._began and not flight.plan.probing:
-            self.latency.observe(flight.plan.work, now - self._began, now)
+        now = self._clock()
+        if self._began and not flight.step.probing:
+            self.costs.observe(flight.step.work, now - self._began, now)
         self._began = now
-        self.scheduler.ledger.record(flight.plan, results, now)
+        self.scheduler.outputs.record(flight.step, results, now)

@@ -1,7 +1,6 @@
-"""Turns a plan into arrays, runs it on a back end, and reads the results back.
+"""Turns a planned step into a batch, runs it on its rung's back end, and reads the results back.
 
-`launch` never waits for a GPU, so the next step can be launched before this one is collected. It works on lists
-and makes one array of them: a step on a CPU flushes the caches, and then each distinct NumPy call costs microseconds.
+`launch` never waits for a GPU, so the next step can be launched before this one is collected.
 """
 
 import logging
@@ -11,14 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tierserve.backends.base import Backend
+from tierserve.backends.base import Backends
 from tierserve.backends.batch import Batch, Draws
-from tierserve.backends.sampling import noise_key
+from tierserve.backends.sampling import noise_keys
 from tierserve.engine.logit_processing import Editor
-from tierserve.engine.scoring import Scoring
-from tierserve.engine.sequence import Output, Plan, Results, Sequence
-from tierserve.model.model import Model
+from tierserve.engine.scoring import Output, Scoring
+from tierserve.model.ladder import Ladder
 from tierserve.scheduling.kv_cache import KVCache
+from tierserve.scheduling.sequence import Sequence
+from tierserve.scheduling.step import Results, Step
+from tierserve.scheduling.table import Ints, RequestTable
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 class Flight:
     """A launched step. `on_host` has the samples and then the scoring's tensors, and is empty with no outputs."""
 
-    plan: Plan
+    step: Step
     samples: Tensor | None  # on the device
     scoring: Scoring | None
     faults: dict[Sequence, str]
@@ -36,20 +37,37 @@ class Flight:
 
 
 class Executor:
-    def __init__(self, model: Model, backend: Backend, cache: KVCache) -> None:
-        self._backend, self._cache = backend, cache
-        self._editor = Editor(model.vocabulary, model.spec.vocab_size)
-        self._on_gpu = backend.setup.device.type == "cuda"
+    def __init__(self, ladder: Ladder, backends: Backends, table: RequestTable, cache: KVCache) -> None:
+        self._backends, self._table, self._cache = backends, table, cache
+        tiers = ladder.lineup.tiers
+        self._levels = np.array([tier.level for tier in tiers])
+        self._tops = {tier.rung: tier for tier in tiers}
+        self._most_ids = max(tier.vocab_size for tier in tiers)
+        self._editor = Editor(ladder.top.vocabulary, self._most_ids)
+        self._on_gpu = backends.rungs[0].setup.device.type == "cuda"
 
-    def launch(self, plan: Plan, previous: Flight | None) -> Flight:
-        tokens, carried, outputs = _rows(plan, previous)
-        scoring = Scoring.needed(plan, outputs, self._backend.setup.max_outputs)
-        reads = scoring.reads if scoring else outputs
-        batch = self._batch(plan, tokens, carried, reads)
-        logits = self._backend.forward(batch, previous.samples if previous and max(carried) >= 0 else None)
-        flight = Flight(plan, None, scoring, {}, [], None)
-        if outputs:
-            flight.samples = self._backend.sample(self._edit(logits, outputs, flight), _draws(reads))
+    def launch(self, step: Step, previous: Flight | None) -> Flight:
+        backend, runs = self._backends.rungs[step.work.rung], step.runs
+        if stale := self._cache.take_stale():
+            self._backends.clear(stale)
+        owners, rows, positions = _outputs(step)
+        tiers = runs.tiers[owners]
+        outputs: list[Output] = []
+        if step.probing or runs.scored.any() or any(s.scored or s.edited for s in step.sequences):
+            sequences = [step.sequences[owner] for owner in owners.tolist()]
+            outputs = list(zip(sequences, tiers.tolist(), positions.tolist(), strict=True))
+        scoring = Scoring.needed(step, outputs, backend.setup.max_outputs)
+        if scoring:
+            reads, tiers = np.array(scoring.reads).T
+            owners, rows, positions = owners[reads], rows[reads], positions[reads]
+
+        batch, carried_over = self._batch(step, rows, tiers, previous)
+        logits = backend.forward(batch, carried_over)
+        flight = Flight(step, None, scoring, {}, [], None)
+        if len(rows):
+            flight.samples = backend.sample(
+                self._edit(logits, outputs, flight), self._draws(runs.slots[owners], positions)
+            )
             flight.on_host = [flight.samples, *(scoring.compute(logits, flight.samples) if scoring else ())]
         if self._on_gpu:
             flight.on_host = [tensor.to("cpu", non_blocking=True) for tensor in flight.on_host]
@@ -60,22 +78,39 @@ class Executor:
         if flight.done is not None:
             flight.done.synchronize()
         samples, *scores = [tensor.tolist() for tensor in flight.on_host] or [[]]
-        results = Results(samples, {}, flight.faults, [], [])
+        results = Results(samples, {}, flight.faults, [])
         return flight.scoring.read(results, scores) if flight.scoring else results
 
-    def _batch(self, plan: Plan, tokens: list[int], carried: list[int], reads: list[Output]) -> Batch:
-        sequences, tiers, starts, lengths, _, _ = zip(*plan.runs, strict=True)
-        slots = [sequence.lease.slot for sequence in sequences]
-        columns = [tiers, starts, lengths, tokens, carried, [read[1] for read in reads], [read[2] for read in reads]]
-        joined, parts, end = np.array([value for column in columns for value in column], np.int32), [], 0
-        for column in columns:
-            parts.append(joined[end : (end := end + len(column))])
-        pages = self._cache.table(slots, max(map(sum, zip(starts, lengths, strict=True))))
-        return Batch(parts[0], parts[1], parts[2], pages, *parts[3:])
+    def _batch(self, step: Step, rows: Ints, tiers: Ints, previous: Flight | None) -> tuple[Batch, Tensor | None]:
+        """Also gives the samples of the previous step, if this one carries any of them over."""
+        runs, table, top = step.runs, self._table, self._tops[step.work.rung]
+        ends, ids = runs.starts + runs.lengths, list[int]()
+        for sequence, start, end in zip(step.sequences, runs.starts.tolist(), ends.tolist(), strict=True):
+            ids += sequence.tokens[start:end]
+            if end > len(sequence.tokens):
+                ids.append(0)  # its last token is still on the device
+        tokens, carried, samples = np.array(ids, np.int32), np.full(len(ids), -1, np.int32), None
+        if previous:
+            awaiting = (table.sampled_in[runs.slots] == previous.step.number) & (ends == table.length[runs.slots])
+            if awaiting.any():
+                places = table.sampled_as[runs.slots[awaiting]]
+                places = np.array(previous.scoring.places)[places] if previous.scoring else places
+                carried[runs.lengths.cumsum()[awaiting] - 1], samples = places, previous.samples
+        if top.vocab_size < self._most_ids:  # a rung reads an id that only larger rungs have as its id 0
+            tokens[tokens >= top.vocab_size] = 0
+            samples = None if samples is None else samples * (samples < top.vocab_size)
+        levels, starts, lengths = np.array([self._levels[runs.tiers], runs.starts, runs.lengths], np.int32)
+        pages = self._cache.table(runs.page_rows, top.kv_heads, int(ends.max()))
+        output_rows, output_levels = np.array([rows, self._levels[tiers]], np.int32)
+        return Batch(levels, starts, lengths, pages, tokens, carried, output_rows, output_levels), samples
+
+    def _draws(self, slots: Ints, positions: Ints) -> Draws:
+        temperature, top_k, top_p, min_p = self._table.filters.take(slots, 1).astype(np.float32)
+        return Draws(temperature, top_k.astype(np.int32), top_p, min_p, noise_keys(self._table.seed[slots], positions))
 
     def _edit(self, logits: Tensor, outputs: list[Output], flight: Flight) -> Tensor:
         edited, scoring = logits, flight.scoring
-        for index, (sequence, _, _, position) in enumerate(outputs):
+        for index, (sequence, _, position) in enumerate(outputs):
             if sequence.edited and position >= sequence.prompt_length:
                 edited = logits.clone() if scoring and edited is logits else edited  # scores are the model's own
                 try:
@@ -86,23 +121,12 @@ class Executor:
         return edited
 
 
-def _rows(plan: Plan, previous: Flight | None) -> tuple[list[int], list[int], list[Output]]:
-    """Each row's token, the earlier output that it is carried over from, and the plan's outputs."""
-    tokens, carried, outputs = list[int](), list[int](), list[Output]()
-    for sequence, tier, start, length, scored, sampled in plan.runs:
-        end = start + length
-        tokens += sequence.tokens[start:end]
-        carried += [-1] * length
-        if previous and sampled and sequence.awaited >= 0:
-            carried[-1] = previous.scoring.places[sequence.awaited] if previous.scoring else sequence.awaited
-        # Outputs end the run, unless its last row ends a prompt that gets no answer.
-        last = end - (not sampled and end == sequence.prompt_length)
-        for position in range(last - scored - sampled + 1, last + 1):
-            outputs.append((sequence, len(tokens) - 1 - end + position, tier, position))
-    return tokens, carried, outputs
-
-
-def _draws(reads: list[Output]) -> Draws:
-    settings = np.array([*zip(*(read[0].filters for read in reads), strict=True)], np.float32)
-    keys = np.array([noise_key(sequence.seed, position) for sequence, _, _, position in reads], np.uint64)
-    return Draws(settings[0], settings[1].astype(np.int32), settings[2], settings[3], keys)
+def _outputs(step: Step) -> tuple[Ints, Ints, Ints]:
+    """For each output: its run, its row in the step, and the position that it predicts."""
+    runs = step.runs
+    counts, ends = runs.scored + runs.sampled, runs.starts + runs.lengths
+    owners = np.repeat(np.arange(len(counts)), counts)
+    from_end = counts.cumsum()[owners] - np.arange(1, len(owners) + 1)
+    if runs.scored.any():  # outputs end their run, unless its last row ends a prompt that gets no answer
+        from_end += ((runs.sampled == 0) & (ends == [sequence.prompt_length for sequence in step.sequences]))[owners]
+    return owners, runs.lengths.cumsum()[owners] - 1 - from_end, ends[owners] - from_end

@@ -1,14 +1,15 @@
 """Changes to a request's logits before sampling: penalties, biases, `min_tokens` and grammars."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from tierserve.engine.sequence import Sequence
 from tierserve.model.model import Vocabulary
+from tierserve.scheduling.sequence import Sequence
 
 if TYPE_CHECKING:
     from tierserve.engine.grammar import Constraint, Grammars
@@ -29,20 +30,23 @@ class Editor:
         def tensor(values: object) -> Tensor:
             return torch.tensor(values).to(logits.device, non_blocking=logits.is_cuda)
 
-        if sampling.repetition_penalty != 1:
-            seen = tensor(list(set(sequence.tokens[:position])))
+        def known(ids: Iterable[int]) -> list[int]:
+            return [id for id in ids if id < len(logits)]  # a lower rung may lack the top one's last ids
+
+        if sampling.repetition_penalty != 1 and (repeats := known(set(sequence.tokens[:position]))):
+            seen = tensor(repeats)
             values, penalty = logits[seen], sampling.repetition_penalty
             logits[seen] = torch.where(values > 0, values / penalty, values * penalty).nan_to_num()
         shifts = dict(sampling.logit_bias)
         if sampling.presence_penalty or sampling.frequency_penalty:
             for token, count in Counter(sequence.tokens[sequence.prompt_length : position]).items():
                 shifts[token] = shifts.get(token, 0.0) - sampling.presence_penalty - sampling.frequency_penalty * count
-        if shifts:
-            logits[tensor(list(shifts))] += tensor(list(shifts.values()))
-        if request.stop_ids and position - sequence.prompt_length < request.min_tokens:
-            logits[tensor(list(request.stop_ids))] = -FLOAT_MAX  # finite, so that a finished grammar can still stop
+        if shifted := known(shifts):
+            logits[tensor(shifted)] += tensor([shifts[id] for id in shifted])
+        if position - sequence.prompt_length < request.min_tokens and (stops := known(request.stop_ids)):
+            logits[tensor(stops)] = -FLOAT_MAX  # finite, so that a finished grammar can still stop
         if sampling.grammar:
-            allowed = self._constraint(sequence, sampling.grammar, position).allowed()
+            allowed = self._constraint(sequence, sampling.grammar, position).allowed()[: len(logits)]
             if not allowed[: self._sampled_ids].any():
                 raise ValueError("The grammar allows no further token.")
             logits.masked_fill_(torch.from_numpy(~allowed).to(logits.device, non_blocking=logits.is_cuda), -torch.inf)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tierserve.model.lineup import Lineup
 from tierserve.model.model import Vocabulary
-from tierserve.scheduling.messages import Admission, Forecast, Load, Refusal, Report, Request, Token
+from tierserve.scheduling.messages import Admission, Load, Quote, Refusal, Report, Request, Token
 
 _LENGTH = struct.Struct("!Q")
 
@@ -40,7 +40,7 @@ class Stepper(Protocol):
     def abort(self, request: int, answered: bool = False, /) -> None: ...
     def step(self) -> Report: ...
     def load(self) -> Load: ...
-    def forecasts(self) -> list[Forecast]: ...
+    def quotes(self) -> list[Quote]: ...
 
 
 Launcher = Callable[[], tuple[Stepper, Description]]
@@ -62,12 +62,12 @@ class Update:
     load: Load
     verdicts: list[tuple[int, Verdict]] = field(default_factory=list)  # by the id of a submission's first request
     report: Report = field(default_factory=Report)
-    forecasts: list[Forecast] | None = None
+    quotes: list[Quote] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Tokens travel as columns: pickle would call into Python for each one, between two steps."""
         columns = list(zip(*self.report.tokens, strict=True))
-        return _rebuild, (self.load, self.verdicts, replace(self.report, tokens=[]), self.forecasts, columns)
+        return _rebuild, (self.load, self.verdicts, replace(self.report, tokens=[]), self.quotes, columns)
 
 
 def _rebuild(*parts: Any) -> Update:

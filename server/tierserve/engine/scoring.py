@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tierserve.engine.sequence import Output, Plan, Results
 from tierserve.scheduling.messages import Score
+from tierserve.scheduling.sequence import Sequence
+from tierserve.scheduling.step import Results, Step
+
+Output = tuple[Sequence, int, int]  # whose it is, the tier that is read, and the position that it predicts
 
 SAMPLE = -1  # as a target: score whichever token was drawn
 PROBED_ROWS = 4
@@ -21,15 +24,16 @@ class _Wanted(NamedTuple):
 
 
 class Scoring:
-    """Adds reads at the lower tiers to a plan's outputs, and scores those that were asked for.
+    """Adds reads at the lower tiers to a step's outputs, and scores those that were asked for.
 
-    `reads` has them all, widest first, and `places` says where each of the plan's outputs lies in it.
+    `reads` has them all as (output, tier), widest first, and `places` says where each output's own lies in it.
+    Only a supernet is read below its served tier, and there every lower tier is within it.
     """
 
     def __init__(self, outputs: list[Output], probed: int) -> None:
         self._wanted, self._probed = list[_Wanted](), probed
-        pairs = [(index, output[2]) for index, output in enumerate(outputs)]
-        for index, (sequence, _, tier, position) in enumerate(outputs):
+        pairs = [(index, output[1]) for index, output in enumerate(outputs)]
+        for index, (sequence, tier, position) in enumerate(outputs):
             request, in_prompt = sequence.request, position < sequence.prompt_length
             if (asked := in_prompt or sequence.scored) or index < probed:
                 tiers = range(0 if request.tier_logprobs or index < probed else tier, tier + 1)
@@ -39,16 +43,16 @@ class Scoring:
                 pairs += [(index, lower) for lower in tiers[:-1]]
         pairs.sort(key=lambda pair: -pair[1])
         self._place = {pair: place for place, pair in enumerate(pairs)}
-        self.reads: list[Output] = [(*outputs[index][:2], tier, outputs[index][3]) for index, tier in pairs]
-        self.places = [self._place[index, output[2]] for index, output in enumerate(outputs)]
+        self.reads = pairs
+        self.places = [self._place[index, output[1]] for index, output in enumerate(outputs)]
 
     @classmethod
-    def needed(cls, plan: Plan, outputs: list[Output], max_outputs: int) -> "Scoring | None":
+    def needed(cls, step: Step, outputs: list[Output], max_outputs: int) -> "Scoring | None":
         probed = 0
-        if plan.probing and outputs and (widest := outputs[0][2]):
-            room = (max_outputs - sum(plan.work.outputs)) // widest
-            probed = sum(tier > 0 for _, _, tier, _ in outputs[: min(PROBED_ROWS, room)])
-        asked = not plan.drafting and any(s.scored or position < s.prompt_length for s, _, _, position in outputs)
+        if step.probing and outputs and (widest := outputs[0][1]):
+            taken = sum(1 + tier * sequence.request.tier_logprobs for sequence, tier, _ in outputs)
+            probed = sum(tier > 0 for _, tier, _ in outputs[: min(PROBED_ROWS, (max_outputs - taken) // widest)])
+        asked = not step.drafting and any(s.scored or position < s.prompt_length for s, _, position in outputs)
         return cls(outputs, probed) if asked or probed else None
 
     def compute(self, logits: Tensor, samples: Tensor) -> list[Tensor]:
@@ -62,13 +66,14 @@ class Scoring:
             torch.tensor(table).to(logits.device, non_blocking=logits.is_cuda).T
         )
         logprobs = logits[places].log_softmax(-1)
-        chosen = logprobs.gather(1, torch.where(targets == SAMPLE, samples[served_places], targets)[:, None])[:, 0]
+        targets = torch.where(targets == SAMPLE, samples[served_places], targets * (targets < logits.shape[1]))
+        chosen = logprobs.gather(1, targets[:, None])[:, 0]
         top = logprobs.topk(min(max(wanted.top or 0 for wanted in self._wanted), logits.shape[1]))
         served = logprobs[served_rows[:probed]]
         return [chosen, top.indices, top.values, (served.exp() * (served - logprobs[:probed])).sum(-1)]
 
     def read(self, by_read: Results, computed: list[Any]) -> Results:
-        """Puts the samples back in the plan's order, and adds what `compute` gave."""
+        """Puts the samples back in the step's order, and adds what `compute` gave."""
         results = by_read._replace(ids=[by_read.ids[place] for place in self.places])
         chosen, top_ids, top_values, divergences = computed
         end = 0
@@ -79,5 +84,4 @@ class Scoring:
                 results.scores[output] = Score(chosen[end - 1], top, tuple(chosen[first:end]) if by_tier else ())
             if output < self._probed:
                 results.divergences.extend((tiers[-1], t, max(divergences[first + t], 0.0)) for t in tiers[:-1])
-                results.agreements.append(by_read.ids[self._place[output, 0]] == results.ids[output])
         return results

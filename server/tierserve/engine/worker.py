@@ -20,16 +20,16 @@ from tierserve.scheduling.messages import Report, Request
 
 log = logging.getLogger("tierserve.engine")
 
-FORECAST_INTERVAL = 0.2  # also how often an idle engine shows that it is alive
+QUOTE_INTERVAL = 0.2  # also how often an idle engine shows that it is alive
 
 
 def run(engine: Stepper, link: socket.socket) -> NoReturn:
     """Ends with a ConnectionError when the parent hangs up."""
     frames = Frames()
-    forecast_due = 0.0
+    quotes_due = 0.0
     while True:
         verdicts = []
-        commands = _receive(link, frames, 0 if engine.busy else max(forecast_due - time.monotonic(), 0))
+        commands = _receive(link, frames, 0 if engine.busy else max(quotes_due - time.monotonic(), 0))
         for command in commands:
             if isinstance(command, Submit):
                 verdicts.append((command.requests[0].id, _judge(engine, command.requests)))
@@ -40,8 +40,8 @@ def run(engine: Stepper, link: socket.socket) -> NoReturn:
 
         report = engine.step() if engine.busy or commands else Report()
         update = Update(engine.load(), report=report)
-        if (now := time.monotonic()) >= forecast_due:
-            update.forecasts, forecast_due = engine.forecasts(), now + FORECAST_INTERVAL
+        if (now := time.monotonic()) >= quotes_due:
+            update.quotes, quotes_due = engine.quotes(), now + QUOTE_INTERVAL
         link.sendall(frame(update))
 
 
@@ -86,7 +86,7 @@ def main() -> None:
             link.sendall(frame(description))
             grammar.prepare(description.vocabulary)
             freeze_heap()
-            link.sendall(frame(Update(engine.load(), forecasts=engine.forecasts())))
+            link.sendall(frame(Update(engine.load(), quotes=engine.quotes())))
             run(engine, link)
     except TierserveError as error:
         link.sendall(frame(TierserveError(str(error))))

@@ -1,1 +1,1 @@
-"""Which tier serves a request: the latency model and the policy."""
+"""Decides what each step computes, and at which tier. It touches no tensor and reads no clock."""

@@ -1,9 +1,8 @@
-"""Who holds which KV pages, and which prefixes are kept for later. No tensor is touched here.
+"""Who holds which frames of the KV pool, and which prefixes are kept for later. No tensor is touched here.
 
-A page holds a block of positions of one KV head. A strip is one block's pages for one group of heads.
-Where tiers nest, group k is the heads that tier k adds, and a tier holds the strips of groups 0 to k:
-so moving down frees strips, and a cached prefix serves every tier at or below its writer's. Elsewhere
-a tier has one group, which no other tier shares.
+A strip is one block's pages for one group of heads. Group k is the heads that tier k adds to the tiers within it, and a
+tier holds its own group and theirs. So in a supernet moving down frees strips, and a cached prefix serves every tier at
+or below its writer's. Any other tier has one group, which it shares with nobody.
 """
 
 from array import array
@@ -11,30 +10,43 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tierserve.backends.batch import Ints
-from tierserve.model.kv_layout import PAGE_TOKENS
+from tierserve.model.kv_layout import PAGE_TOKENS, KVLayout, Paging, blocks_for
+from tierserve.model.lineup import Lineup
 
 Key = tuple[bytes, int]  # the digest of all tokens up to the block's end, and the group
 
 
+class Group(NamedTuple):
+    heads: slice
+    frames: int  # for one block
+    paging: Paging
+
+
 @dataclass(slots=True, eq=False)
 class Strip:
-    pages: list[int]
+    frames: list[int]
     holders: int = 1
     key: Key | None = None  # once it is cached
 
 
 @dataclass(slots=True, eq=False)
 class Lease:
-    """One sequence's pages."""
+    """One sequence's pages at one tier."""
 
-    slot: int  # its row of the page table
+    row: int  # of the page table
     strips: dict[int, list[Strip]]  # by group, then block
     capacity: int = 0  # tokens
     published: int = 0  # tokens
+    exact: bool = True  # no other precision has written to it, so others may reuse it
+
+    @property
+    def tier(self) -> int:
+        return max(self.strips)
 
 
 @dataclass(slots=True)
@@ -53,44 +65,50 @@ class Prefix:
             self.digests.append(sha256(self.digests[-1] + block).digest())
 
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
-
-
 class KVCache:
-    def __init__(self, pages: int, kv_heads: Sequence[int], nested: bool, slots: int, context: int) -> None:
-        self.pages, self.kv_heads = pages, kv_heads
-        self._groups = [range(0 if nested else tier, tier + 1) for tier in range(len(kv_heads))]
-        self._heads = [slice(kv_heads[t - 1] if nested and t else 0, heads) for t, heads in enumerate(kv_heads)]
-        self._table = np.zeros((slots, kv_heads[-1], blocks_for(context)), np.int32)
-        self._free_slots = list(range(slots))
-        self._free = list(reversed(range(pages)))  # a stack, so that a quiet server touches little memory
+    def __init__(self, lineup: Lineup, layout: KVLayout, leases: int) -> None:
+        self.frames = self.available = layout.frames  # available frames are free, or cached and unheld
+        self._within = [lineup.within(tier.index) for tier in lineup.tiers]
+        self._groups = list[Group]()
+        for tier, within in zip(lineup.tiers, self._within, strict=True):
+            below, paging = lineup.tiers[within[-2]].kv_heads if len(within) > 1 else 0, layout.pagings[tier.rung]
+            self._groups.append(Group(slice(below, tier.kv_heads), paging.frames_for(tier.kv_heads - below), paging))
+        self.block_frames = [sum(self._groups[group].frames for group in within) for within in self._within]  # by tier
+        self.capacities = layout.frames // np.array(self.block_frames) * PAGE_TOKENS  # tokens of one sequence, by tier
+        heads = max(tier.kv_heads for tier in lineup.tiers)
+        self._table = np.zeros((leases, heads, blocks_for(lineup.seq_len)), np.int32)
+        self._free_rows = list(reversed(range(leases)))
+        self._free = list(reversed(range(layout.frames)))  # a stack, so that a quiet server touches little memory
         self._cached: dict[Key, Strip] = {}
         self._unheld: OrderedDict[Key, Strip] = OrderedDict()  # in the order of eviction
-        self.available = pages  # free, or cached and unheld
+        # With several rungs: the tier that last took each frame, and the frames that have since changed hands.
+        self._owners: list[int] | None = [-1] * layout.frames if len(layout.pagings) > 1 else None
+        self._stale = list[int]()
 
-    def capacity(self, tier: int) -> int:
-        """The most tokens that one sequence could hold."""
-        return self.pages // self.kv_heads[tier] * PAGE_TOKENS
+    def table(self, rows: NDArray[np.int64], heads: int, tokens: int) -> NDArray[np.int32]:
+        return self._table[:, :heads, : blocks_for(tokens)][rows]
 
-    def table(self, slots: list[int], tokens: int) -> Ints:
-        return self._table[:, :, : blocks_for(tokens)][slots]
+    def take_stale(self) -> list[int]:
+        """The frames to zero before the next step, because another rung's bytes could read as NaN."""
+        stale, self._stale = self._stale, []
+        return stale
 
     def cached_tokens(self, prefix: Prefix, tier: int, limit: int) -> int:
-        digests, groups = prefix.digests[1 : 1 + limit // PAGE_TOKENS], self._groups[tier]
+        digests, groups = prefix.digests[1 : 1 + limit // PAGE_TOKENS], self._within[tier]
         for block, digest in enumerate(digests):
-            if any((digest, group) not in self._cached for group in groups):
-                return block * PAGE_TOKENS
+            for group in groups:
+                if (digest, group) not in self._cached:
+                    return block * PAGE_TOKENS
         return len(digests) * PAGE_TOKENS
 
     def acquire(self, prefix: Prefix, tier: int, reused: int, tokens: int) -> Lease | None:
         """Takes `reused` tokens from the cache and room for `tokens` in all, or nothing."""
         digests = prefix.digests[1 : 1 + reused // PAGE_TOKENS]
-        strips = {group: [self._cached[digest, group] for digest in digests] for group in self._groups[tier]}
-        shared = sum(len(strip.pages) for held in strips.values() for strip in held if strip.holders)
-        if not self._free_slots or blocks_for(tokens) * self.kv_heads[tier] - shared > self.available:
+        strips = {group: [self._cached[digest, group] for digest in digests] for group in self._within[tier]}
+        shared = sum(len(strip.frames) for held in strips.values() for strip in held if strip.holders)
+        if not self._free_rows or blocks_for(tokens) * self.block_frames[tier] - shared > self.available:
             return None
-        lease = Lease(self._free_slots.pop(), strips, reused, reused)
+        lease = Lease(self._free_rows.pop(), strips, reused, reused)
         for group, held in strips.items():
             for strip in held:
                 self._hold(strip)
@@ -99,21 +117,31 @@ class KVCache:
         return lease
 
     def grow(self, lease: Lease, tokens: int) -> bool:
-        first, blocks = lease.capacity // PAGE_TOKENS, blocks_for(tokens)
-        heads = self.kv_heads[max(lease.strips)]
-        needed = (blocks - first) * heads
+        first, blocks, tier = lease.capacity // PAGE_TOKENS, blocks_for(tokens), lease.tier
+        each = self.block_frames[tier]
+        needed = (blocks - first) * each
         if needed > self.available:
             return False
+        if needed <= 0:
+            return True
         while len(self._free) < needed:
             key, evicted = self._unheld.popitem(last=False)
             del self._cached[key]
-            self._free += evicted.pages
+            self._free += evicted.frames
         self.available -= needed
+        taken = self._free[-needed:]
+        del self._free[-needed:]
+        if self._owners:
+            for frame in taken:
+                if self._owners[frame] != tier:
+                    self._owners[frame] = tier
+                    self._stale.append(frame)
+        top = self._groups[tier]
         for block in range(first, blocks):
-            self._table[lease.slot, :heads, block] = pages = self._free[-heads:]
-            del self._free[-heads:]
+            frames, start = taken[(block - first) * each : (block - first + 1) * each], 0
+            self._table[lease.row, : top.heads.stop, block] = top.paging.pages(frames, top.heads.stop)
             for group, held in lease.strips.items():
-                held.append(Strip(pages[self._heads[group]]))
+                held.append(Strip(frames[start : (start := start + self._groups[group].frames)]))
         lease.capacity = blocks * PAGE_TOKENS
         return True
 
@@ -140,36 +168,41 @@ class KVCache:
 
     def release(self, lease: Lease) -> None:
         self.narrow(lease, -1)
-        self._free_slots.append(lease.slot)
+        self._free_rows.append(lease.row)
 
     def audit(self, leases: Sequence[Lease]) -> None:
-        """Asserts that every page is free, cached or held, once, and that the table agrees."""
+        """Asserts that every frame is free, cached or held, once, and that the table agrees."""
         holders = Counter(strip for lease in leases for held in lease.strips.values() for strip in held)
         assert all(strip.holders == count for strip, count in holders.items())
         assert set(self._unheld.values()) == set(self._cached.values()) - set(holders)
-        idle = self._free + [page for strip in self._unheld.values() for page in strip.pages]
+        idle = self._free + [frame for strip in self._unheld.values() for frame in strip.frames]
         assert len(idle) == self.available
-        assert sorted(idle + [page for strip in holders for page in strip.pages]) == list(range(self.pages))
+        assert sorted(idle + [frame for strip in holders for frame in strip.frames]) == list(range(self.frames))
         for lease in leases:
             for group, held in lease.strips.items():
-                assert self._table[lease.slot, self._heads[group], : len(held)].T.tolist() == [s.pages for s in held]
+                mapped = self._table[lease.row, self._groups[group].heads, : len(held)]
+                assert mapped.T.tolist() == self._pages(group, held)
+
+    def _pages(self, group: int, strips: list[Strip]) -> list[list[int]]:
+        heads, _, paging = self._groups[group]
+        return [paging.pages(strip.frames, heads.stop - heads.start) for strip in strips]
 
     def _map(self, lease: Lease, group: int, first: int, strips: list[Strip]) -> None:
         if strips:
-            cells = self._table[lease.slot, self._heads[group], first : first + len(strips)]
-            cells.T[:] = [strip.pages for strip in strips]
+            cells = self._table[lease.row, self._groups[group].heads, first : first + len(strips)]
+            cells.T[:] = self._pages(group, strips)
 
     def _hold(self, strip: Strip) -> None:
         if not strip.holders and strip.key:
             del self._unheld[strip.key]
-            self.available -= len(strip.pages)
+            self.available -= len(strip.frames)
         strip.holders += 1
 
     def _drop(self, strip: Strip) -> None:
         strip.holders -= 1
         if not strip.holders:
-            self.available += len(strip.pages)
+            self.available += len(strip.frames)
             if strip.key:
                 self._unheld[strip.key] = strip
             else:
-                self._free += strip.pages
+                self._free += strip.frames

@@ -5,6 +5,7 @@ Tiers are indices into `Lineup.tiers`. Times are seconds of `time.monotonic`, wh
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import Literal, NamedTuple
 
 from tierserve.scheduling.budget import Budget
@@ -25,6 +26,11 @@ class Sampling:
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     grammar: str | None = None  # in llguidance's format
+
+    @property
+    def noise_seed(self) -> int:
+        """64 bits, from which the noise at each position follows."""
+        return int.from_bytes(sha256(f"{self.seed},{self.choice}".encode()).digest()[:8], signed=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +65,7 @@ class Refusal(NamedTuple):
 
     cause: Literal["queue_full", "budget"]
     tier: int
-    needed: float  # the time that the request would take now
+    needed: float  # with `budget`, a total budget that would be admitted now
     retry_after: float | None  # None if even an idle server would refuse it
 
 
@@ -105,7 +111,7 @@ class Load(NamedTuple):
     kv_usage: float  # the share of pages that requests hold
 
 
-class Forecast(NamedTuple):
+class Quote(NamedTuple):
     """What a short request would get from one tier right now."""
 
     first_token: float

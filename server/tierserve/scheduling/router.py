@@ -1,196 +1,175 @@
-"""Chooses tiers: as high as still leaves a way to keep every budget, and down when that way narrows."""
+"""Chooses tiers: the highest that leave every claim its margin, and room for the requests that are still to come."""
 
-from collections.abc import Sequence
 from math import inf
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
-from tierserve.scheduling.balance import LOST_STRAIN, Balance
-from tierserve.scheduling.budget import Budget
-from tierserve.scheduling.job import Job
-from tierserve.scheduling.latency import LatencyModel
-from tierserve.scheduling.outlook import Outlook
-from tierserve.scheduling.solo import Solo
-from tierserve.scheduling.traffic import Traffic
+from tierserve.scheduling.forecast import NEVER, Forecast, State
+from tierserve.scheduling.table import Flags, Floats, Ints
 
-# Strain is the time that a job needs over the time that it has.
-ENTRY_STRAIN = 0.9  # a tier is entered with more room than it takes to stay, so that noise moves nobody
-STAY_STRAIN = 0.95
-PROMISE_STRAIN = 0.9  # `reject` admits no more than this
-USUAL_STRAIN = 0.8  # where a job under pressure ends up
-LOOKAHEAD = 32  # tokens that an answer of unknown length must be able to write before it has to move
-CAUTION = 0.6  # the share of coming traffic that is planned for; moving down absorbs the rest
-MAX_STRETCH = 20.0
-TYPICAL_CONTEXT = 128
-CROWD = 32  # with this many jobs, a forecast is too dear to make for every arrival...
-FRESH_PER_JOB = 2e-4  # ...so one stands for this many seconds per job
-
-AnyJob = TypeVar("AnyJob", bound=Job)
+RESEND_ALLOWANCE = 1.05  # on `needed`, since a request that is sent again meets a slightly different server
+MOST_LOAD = 0.9  # beyond which a forecast is stretched no further
 
 
-class Verdict(NamedTuple):
-    tier: int
-    keeps_budget: bool  # without costing another request its own
-    predicted: float  # from arrival to the last token
-
-
-class _Precedent(NamedTuple):
-    until: float
-    kept: bool
-    ceiling: int
-    delay: float  # the forecast over the time alone
+class Review(NamedTuple):
+    moves: dict[int, int]  # the new tier, by slot
+    given_up: list[int]  # slots
 
 
 class Router:
-    def __init__(self, latency: LatencyModel, losses: Sequence[float | None]) -> None:
-        self.latency, self.traffic, self._solo = latency, Traffic(), Solo(latency, losses)
-        self._precedent = _Precedent(-inf, True, 0, 1.0)
-        self.reviewed_until = -inf
+    """The decisions on one forecast. It changes nothing itself."""
 
-    def admit(self, others: Sequence[Job], newcomers: Sequence[Job], now: float) -> list[Verdict]:
-        """Judges jobs that arrive together. It moves none of the others: `review` does that."""
-        for job in newcomers:
-            if job.budget and not job.background:
-                job.horizon, job.deadline = self._horizon(job), job.last_token_due
-            job.tier = job.idle_tier = self._solo.highest(job, job.tier, self._horizon(job), ENTRY_STRAIN)
-        if now < self._precedent.until and len(newcomers) == 1 and (verdict := self._follow(newcomers[0], now)):
-            return [verdict]
-        tiers, lost = self._place(others, newcomers, now)
-        verdicts = []
-        for job, seconds in zip(newcomers, self._expect(others, newcomers, tiers, lost, now), strict=True):
-            job.forecast = now - job.arrival + seconds
-            keeps = job not in lost and (job.guarded or job.forecast <= job.budget.total)
-            verdicts.append(Verdict(tiers.get(job, job.tier), keeps, job.forecast * self.traffic.correction))
-        if len(others) >= CROWD and not job.background:
-            tier, keeps, _ = verdicts[-1]
-            ceiling = tier if tier < job.tier else self.latency.tier_count
-            delay = seconds / self._alone(job, tier)
-            self._precedent = _Precedent(now + FRESH_PER_JOB * len(others), keeps, ceiling, delay)
-        return verdicts
+    def __init__(self, state: State, now: float) -> None:
+        self._state, self._now = state, now
+        self.forecast = forecast = Forecast(state, now)
+        of, (reading, _, step) = forecast.of, forecast.options
+        self._claims, self._levels = np.arange(len(forecast.slots)), np.arange(len(of.allowed))[:, None]
+        self._alone: Floats = reading + step * forecast.tokens  # to its last token, by tier
+        # With the price of a move, the tier that a request is on may be quicker than any below it.
+        self._fastest: Ints = np.where(of.allowed, self._alone, inf).argmin(0)
+        self._load = state.traffic.load(now)
 
-    def review(self, jobs: Sequence[AnyJob], now: float) -> tuple[list[tuple[AnyJob, int]], int]:
-        """Says who must move down to which tier, and how many budgets it has marked as lost."""
-        guarded = [job for job in jobs if job.guarded]
-        self.reviewed_until = now + FRESH_PER_JOB * len(jobs) * (len(jobs) >= CROWD)
-        if not guarded or (balance := self._balance(guarded, now)).holds(STAY_STRAIN):
-            return [], 0
-        kept, moves = balance.keepable(), []
-        for index in np.setdiff1d(balance.everyone, kept, assume_unique=True):
-            guarded[index].late = True
-            self._learn_if_promised(guarded[index])  # at once: a late job may take long to end
-        for job, tier in zip(guarded, balance.settle(kept, STAY_STRAIN), strict=True):
-            tier = job.floor if job.late else tier
-            if tier < job.tier:
-                if job.open_ended:  # an answer that runs long would have moved on an idle server too
-                    job.idle_tier = self._solo.highest(job, job.idle_tier, job.horizon, ENTRY_STRAIN)
-                moves.append((job, self._solo.worthwhile(job, tier)))
-        return moves, len(guarded) - len(kept)
+    def review(self) -> Review:
+        """Gives up the budgets that cannot be kept, moves down who must, and then moves up who can."""
+        forecast, of, moves = self.forecast, self.forecast.of, self._state.policy.moves
+        here = self._alone[of.tier, self._claims]
+        moved = np.where(self._now - of.moved_at < self._state.policy.patience, of.moves, 0)
+        # The rule against flapping: only an answer's first move may go part of the way down, and no climb is its last.
+        lower = (self._levels == of.tier) | ((self._levels < of.tier) & (self._alone < here) & (moved == 0))
+        fastest = np.where(moved < moves, self._fastest, of.tier)
+        cases = self._cases(lower, 1.0, fastest)
+        need = forecast.need(cases)
+        kept = self._keepable(cases[:1], need[0])
+        if not kept.all():
+            need = forecast.need(cases, kept)
+        tiers = np.where(kept, self._highest(cases, need, 1.0, kept), fastest)
 
-    def quotes(self, jobs: Sequence[Job], now: float) -> list[tuple[float, float]]:
-        """By tier, the times to the first token and between tokens that a short request would see now."""
-        count = self.latency.tier_count
-        sample = Job(budget=Budget(), arrival=now, prompt_length=LOOKAHEAD, max_tokens=LOOKAHEAD, cached=[0] * count)
-        jobs = [*(job for job in jobs if not job.background), sample]
-        outlook = Outlook(jobs, self.latency, now, [self.expected_tokens(job) for job in jobs])
-        forecasts = (outlook.times(np.arange(len(jobs)), np.append(outlook.tiers[:-1], tier)) for tier in range(count))
-        return [(float(times.first[-1]), float(times.step[-1])) for times in forecasts]
+        reading, _, step = forecast.options
+        repays = reading - reading[of.tier, self._claims] <= step * forecast.tokens
+        higher = (self._levels > of.tier) & repays & (moved < moves - 1) & (tiers == of.tier) & kept
+        if (higher & of.allowed).any():
+            tiers = self._climb(higher, tiers, kept)
+        changed = (tiers != of.tier) & forecast.last
+        slots = forecast.slots
+        new_tiers = dict(zip(slots[changed].tolist(), tiers[changed].tolist(), strict=True))
+        return Review(new_tiers, slots[~kept & forecast.last].tolist())
 
-    def learn(self, job: Job, now: float) -> None:
-        """Takes note of a job that ran to its end."""
-        if job.open_ended:
-            self.traffic.learn_length(job.generated)
-        if job.horizon and now > job.last_token_due:
-            self._learn_if_promised(job)
-        if job.generated == self.expected_tokens(job) and not (job.late or job.background):
-            self.traffic.learn_latency((now - job.arrival) / job.forecast)
+    def place(self, new: Flags) -> Ints:
+        """Everyone's tiers once the new requests have climbed from their fastest as far as there is room."""
+        tiers = np.where(new, self._fastest, self.forecast.of.tier)
+        higher = (self._levels > tiers) & new & self.forecast.of.allowed
+        return self._climb(higher, tiers) if higher.any() else tiers
 
-    def expected_tokens(self, job: Job) -> int:
-        if not job.open_ended:
-            return job.max_tokens
-        return min(job.max_tokens, max(round(self.traffic.answer_length), job.generated + 1))
+    def idle_tier(self, mine: Flags) -> int:
+        """What a request would get if it had the server to itself, for its whole budget, at the usual speed."""
+        forecast, state = self.forecast, self._state
+        of, (reading, _, step) = forecast.of, forecast.options
+        stretch = state.margin * (1 + state.policy.hysteresis) / max(state.costs.slowdown, 1)
+        whole = np.where(forecast.last, forecast.tokens + of.length - of.prompt, 1)[mine]
+        need = stretch * (reading[:, mine] * (of.computed[mine] == 0) + step[:, mine] * whole)
+        fits = (need <= (1 - state.policy.cushion) * forecast.span[mine]) & of.allowed[:, mine]
+        fits &= stretch * step[:, mine] <= of.per_token[mine]
+        return int(max(fits.all(1).nonzero()[0], default=0))
 
-    def keepable_when_idle(self, job: Job) -> bool:
-        return self._solo.strain(job, job.floor, job.max_tokens) <= PROMISE_STRAIN
-
-    def _learn_if_promised(self, job: Job) -> None:
-        if job.budget.on_miss == "reject":
-            self.traffic.learn_close_call()
-
-    def _place(self, others: Sequence[Job], newcomers: Sequence[Job], now: float) -> tuple[dict[Job, int], set[Job]]:
-        """The tiers that change once the newcomers are in, and the newcomers whose budgets cannot be kept."""
-        new = [job for job in newcomers if job.guarded]
-        guarded = [job for job in others if job.guarded] + new if new else []
-        if not new or (balance := self._balance(guarded, now)).holds(ENTRY_STRAIN - self.traffic.wariness):
-            return {}, set()
-        earlier = len(guarded) - len(new)
-        after = balance.least_strain(balance.everyone)
-        promise = PROMISE_STRAIN - self.traffic.wariness * bool(earlier)
-        limits = [promise if job.budget.on_miss == "reject" else LOST_STRAIN for job in new]
-        lost = {job for job, strain, limit in zip(new, after[earlier:], limits, strict=True) if strain > limit}
-        promised = np.array([job.budget.on_miss == "reject" for job in guarded[:earlier]], bool)
-        rooms = np.where(promised, promise, 1.0)  # a promise keeps the room that it was made with
-        if len(lost) < len(new) and (squeezed := after[:earlier] > rooms).any():
-            harmed = squeezed & (promised | (balance.least_strain(balance.everyone[:earlier]) <= 1))
-            if any(guarded[index].priority <= new[0].priority for index in np.flatnonzero(harmed)):
-                lost = set(new)  # first come, first kept
-        tiers = {job: job.floor for job in lost}
-        if len(lost) < len(new):
-            settled = balance.settle(balance.everyone[[job not in lost for job in guarded]], ENTRY_STRAIN)
-            lowered = ((job, tier) for job, tier in zip(guarded, settled, strict=True) if tier < job.tier)
-            tiers |= {job: self._solo.worthwhile(job, tier) for job, tier in lowered}
-        return tiers, lost
-
-    def _follow(self, job: Job, now: float) -> Verdict | None:
-        """Treats a job as the last was treated, unless that would be a promise, which needs a forecast."""
-        _, kept, ceiling, delay = self._precedent
-        tier = self._solo.worthwhile(job, max(min(job.tier, ceiling), job.floor)) if job.guarded else job.tier
-        job.forecast = now - job.arrival + delay * self._alone(job, tier)
-        keeps = kept or job.forecast <= job.budget.total
-        if job.background or (keeps and job.budget.on_miss == "reject"):
+    def shortfall(self, new: Flags) -> float | None:
+        """None if the new requests can be promised. Otherwise, a time from now for which they could at least be."""
+        forecast = self.forecast
+        need = forecast.need(self._fastest[None])[0]
+        broken = self._broken(need) & (self._claims >= new.argmax())
+        paced = self._paces(1.0)[self._fastest, self._claims][new]
+        if not broken.any() and paced.all():
             return None
-        return Verdict(tier if keeps else job.floor, keeps, job.forecast * self.traffic.correction)
+        # A later deadline must clear the last claim that it now pushes over, and then hold by itself.
+        own = (new & forecast.last).nonzero()[0][-1]
+        reserve = np.broadcast_to(forecast.reserve, need.shape)[own]
+        behind = max([own, *broken.nonzero()[0][-1:]])
+        return float(max((need[behind] + reserve) * self._state.margin, forecast.time[behind] * (behind > own)))
 
-    def _alone(self, job: Job, tier: int) -> float:
-        tokens = self.expected_tokens(job)
-        first, step = self._solo.seconds(job, tier, tokens)
-        return first + step * max(tokens - 1, 0)
+    def finish(self, tiers: Ints, mine: Flags) -> float:
+        """When a request is likely to end, in seconds from now."""
+        forecast = self.forecast
+        own = (mine & forecast.last).nonzero()[0][-1]
+        beside = forecast.of.priority <= max(forecast.of.priority[own], 0)
+        together = forecast.need(tiers[None], beside, int(forecast.tokens[own]))[0, -1]
+        likely = together / (1 - min(self._load[0], MOST_LOAD))
+        if len(tiers) > 1 and forecast.live[own]:  # the others may use its slack, and no more
+            least = forecast.need(tiers[None])[0, own]
+            likely = max(min(likely, forecast.room[own] / self._state.margin), least)
+        return float(likely)
 
-    def _horizon(self, job: Job) -> int:
-        """Most answers stop far short of `max_tokens`, so only their likely part is planned at their tier."""
-        return max(min(job.max_tokens, max(self.expected_tokens(job), job.generated + LOOKAHEAD)), 1)
+    def _climb(self, higher: Flags, tiers: Ints, kept: Flags | None = None) -> Ints:
+        caution = 1 + self._state.policy.hysteresis
+        cases = self._cases(higher, caution, tiers)
+        return self._highest(cases, self.forecast.need(cases, kept), caution, kept)
 
-    def _balance(self, jobs: Sequence[Job], now: float) -> Balance:
-        floor_step = 0.0
-        for job in jobs:
-            if job.open_ended:
-                job.horizon = self._horizon(job)
-                floor_step = floor_step or self.latency.seconds(
-                    self.latency.work(*((each.floor, each.prompt_length + each.max_tokens // 2, 1) for each in jobs))
-                )
-                reserve = max(job.max_tokens - job.horizon, 0) * floor_step / ENTRY_STRAIN
-                job.deadline = job.last_token_due - reserve
-        return Balance(Outlook(jobs, self.latency, now), lambda tier: self._stretch(tier, CAUTION))
+    def _cases(self, choices: Flags, caution: float, otherwise: Ints) -> Ints:
+        """Case c puts each request on the highest of its choices, up to tier c, that it could keep by itself."""
+        forecast = self.forecast
+        reading, _, step = forecast.options
+        alone = (reading + step * forecast.steps + forecast.reserve) * (self._state.margin * caution)
+        fits = (alone <= forecast.room) & self._paces(caution)
+        if not forecast.last.all():  # both of a request's claims must fit
+            failed = np.zeros((len(fits), forecast.slots.max() + 1), bool)
+            np.logical_or.at(failed, (slice(None), forecast.slots), ~fits)
+            fits = ~failed[:, forecast.slots]
+        cases: Ints = np.maximum.accumulate((choices & fits & forecast.of.allowed) * self._levels)
+        return np.maximum(cases, otherwise)
 
-    def _expect(
-        self, others: Sequence[Job], newcomers: Sequence[Job], tiers: dict[Job, int], lost: set[Job], now: float
-    ) -> list[float]:
-        """The likely time to each newcomer's last token, as against the least that it could be held to."""
-        first = newcomers[0]
-        past_the_late = first.guarded and not lost
-        ahead = [job for job in others if (first.background or not job.background) and not (past_the_late and job.late)]
-        jobs = [*ahead, *newcomers]
-        outlook = Outlook(jobs, self.latency, now, [self.expected_tokens(job) for job in jobs])
-        chosen = np.array([tiers.get(job, job.tier) for job in jobs])
-        least = outlook.times(np.arange(len(jobs)), chosen).last[len(ahead) :]
-        likely = least * self._stretch(first.floor, 1.0)  # pressure moves everyone down
-        if past_the_late:  # later arrivals are not allowed to push it past its deadline
-            likely = np.minimum(likely, np.maximum(least, USUAL_STRAIN * (first.arrival + first.budget.total - now)))
-        return [float(seconds) for seconds in likely]
+    def _paces(self, caution: float) -> Flags:
+        """By tier and claim, whether a step is quick enough for the request's budget per token."""
+        state, forecast = self._state, self.forecast
+        quick: Flags = forecast.options[2] * (state.margin * caution) <= forecast.of.per_token * (
+            1 - state.policy.cushion
+        )
+        return quick
 
-    def _stretch(self, tier: int, share: float) -> float:
-        """How much longer work takes while a share of the recent traffic keeps coming, and gets `tier`."""
-        prompts, answers = self.traffic.rates()
-        taken = prompts * self.latency.prompt_token(tier, TYPICAL_CONTEXT)
-        taken += answers * self.latency.answer_token(tier, TYPICAL_CONTEXT)
-        return 1 / max(1 - taken * share, 1 / MAX_STRETCH)
+    def _highest(self, cases: Ints, need: Floats, caution: float, kept: Flags | None) -> Ints:
+        """Gives each request the highest case that its own claims, and all later ones, can bear."""
+        forecast, state = self.forecast, self._state
+        # A tier is worth its time only if those who arrive next can still have the tier below it.
+        coming = np.concatenate([[0], self._load[:-1]])[:, None]
+        ahead = np.maximum(forecast.room, min(state.traffic.typical_span, NEVER))
+        room = np.minimum(forecast.room, ahead * (1 - coming))
+        holds = (need + forecast.reserve) * (state.margin * caution) <= room
+        if kept is not None:
+            holds |= ~kept
+        level = np.minimum.accumulate((holds * self._levels).max(0)[::-1])[::-1]
+        if not forecast.last.all():  # a request goes by its first claim, which has the later ones behind it
+            by_slot = np.zeros(forecast.slots.max() + 1, int)
+            by_slot[forecast.slots[forecast.first]] = level[forecast.first]
+            level = by_slot[forecast.slots]
+        tiers: Ints = cases[level, self._claims]
+        return tiers
+
+    def _broken(self, need: Floats) -> Flags:
+        """The claims that are not met. A promise must be met with its margin and its reserve."""
+        forecast, of = self.forecast, self.forecast.of
+        promised = (need + forecast.reserve) * self._state.margin > forecast.room
+        # A stream that is behind its pace may yet catch up, so only its last claim can be lost.
+        final = forecast.live & (forecast.last | (of.length == of.prompt))
+        broken: Flags = final & np.where(of.promised, promised, need > forecast.time)
+        return broken
+
+    def _keepable(self, fastest: Ints, need: Floats) -> Flags:
+        """Keeps as many budgets as can be kept, by Moore's rule: where a claim fails, the largest up to it goes."""
+        forecast, of = self.forecast, self.forecast.of
+        kept, excused = np.ones(len(need), bool), np.zeros(len(need), bool)
+        reading, _, step = (seconds[fastest[0], self._claims] for seconds in forecast.options)
+        size = reading + step * forecast.steps
+        while (broken := self._broken(need) & kept & ~excused).any():
+            claim = int(broken.argmax())
+            lost = broken & (size > forecast.time)  # even by themselves
+            if not lost.any():
+                promised = of.promised[: claim + 1]
+                candidates = kept[: claim + 1] & ~promised
+                if not candidates.any():
+                    # Promises give way to each other only when the time is really not there.
+                    excused[claim] = need[claim] <= forecast.time[claim]
+                    candidates = kept[: claim + 1] & ~excused[claim]
+                if len(among := candidates.nonzero()[0]):
+                    lost[among[np.lexsort((size[among], of.priority[among]))[-1]]] = True
+            if lost.any():
+                kept &= ~np.isin(forecast.slots, forecast.slots[lost])
+                need = forecast.need(fastest, kept)[0]
+        return kept

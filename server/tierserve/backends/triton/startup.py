@@ -120,7 +120,7 @@ def _check_sampling(backend: Backend, logits: Tensor) -> None:
     def cycle(*values: float) -> np.ndarray:
         return np.resize(np.array(values, np.float32), len(logits))
 
-    keys = np.array([sampling.noise_key(1, position) for position in range(len(logits))], np.uint64)
+    keys = sampling.noise_keys(np.ones(1, np.int64), np.arange(len(logits)))
     draws = Draws(cycle(0, 1, 0.7, 1.5), cycle(0, 0, 20).astype(np.int32), cycle(1, 0.5), cycle(0, 0, 0, 0, 0.1), keys)
     got = backend.sample(logits.to(backend.setup.device), draws).cpu()
     wrong = int((got != sampling.sample(logits[:, : backend.setup.sampled_ids], draws)).sum())

@@ -1,0 +1,144 @@
+"""Takes requests in or turns them away, and says what they can expect."""
+
+from collections import abc
+from math import inf
+
+import numpy as np
+
+from tierserve.errors import InvalidRequest
+from tierserve.scheduling.budget import Budget
+from tierserve.scheduling.forecast import Forecast, State
+from tierserve.scheduling.messages import Admission, Quote, Refusal, Request
+from tierserve.scheduling.router import RESEND_ALLOWANCE, Router
+from tierserve.scheduling.sequence import Sequence
+from tierserve.scheduling.table import Flags
+
+QUOTED_TOKENS = 32  # in the prompt and in the answer of the request that `/v1/tiers` quotes for
+AS_FAST = 1.03  # rungs whose speeds are within this factor cannot be told apart
+LONGEST_RETRY = 1.0  # seconds
+
+
+class Admitter:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self.outclassed = self.find_outclassed()
+
+    def find_outclassed(self) -> Flags:
+        """By tier and other tier: whether the router has no use for the first where it may take the second."""
+        prices, tiers = self._state.costs.prices, self._state.lineup.tiers
+        speeds = np.stack([prices.step + prices.stream, prices.row], 1)  # alone, and in a full step
+        outclassed = np.zeros((len(tiers), len(tiers)), bool)
+        for low in tiers:
+            for high in tiers[low.index + 1 :]:
+                if low.rung != high.rung:
+                    outclassed[low.index, high.index] = (speeds[high.index] <= speeds[low.index] * AS_FAST).all()
+                elif low.loss is not None and high.loss is not None:
+                    outclassed[high.index, low.index] = high.loss >= low.loss
+        return outclassed
+
+    def tiers_for(self, request: Request) -> Flags:
+        """The tiers that are within a request's bounds, can hold it, and are worth taking."""
+        length, capacities = len(request.prompt) + request.max_tokens, self._state.cache.capacities
+        allowed: Flags = length <= capacities
+        allowed[: request.min_tier] = allowed[request.max_tier + 1 :] = False
+        if not allowed.any():
+            raise InvalidRequest(
+                f"The prompt and max_tokens come to {length} tokens, but the KV pool holds "
+                f"{capacities[request.min_tier]} at tier {self._state.lineup.tiers[request.min_tier].name}: "
+                "shorten them, or start the server with a larger --kv-cache-mb.",
+                "max_tokens",
+            )
+        return allowed & ~(self.outclassed @ allowed)
+
+    def admit(self, group: abc.Sequence[Sequence], contended: bool, now: float) -> list[Admission] | Refusal:
+        """Gives tiers to sequences that are in the table. `contended` says whether others were there first."""
+        table, first = self._state.table, group[0].request
+        slots = [sequence.slot for sequence in group]
+        for sequence in group:
+            self._cover(sequence)
+        router = Router(self._state, now)
+        forecast = router.forecast
+        claims = [forecast.slots == slot for slot in slots]
+        new = np.logical_or.reduce(claims)
+        rejecting, background = bool(table.promised[slots[0]]), first.priority > 0
+        if background:  # it has no claim on the others' time, so it takes the tier of an idle server and stays there
+            for slot, mine in zip(slots, claims, strict=True):
+                tier = max(router.idle_tier(mine), int(table.allowed[:, slot].argmax()))
+                table.allowed[:, slot] = np.arange(len(table.allowed)) == tier
+                table.total[slot] = table.first_token[slot] = table.per_token[slot] = inf
+            router = Router(self._state, now)
+            claims = [router.forecast.slots == slot for slot in slots]
+            new = np.logical_or.reduce(claims)
+        elif rejecting and (shortfall := router.shortfall(new)) is not None:
+            return self._refusal(group, self._needed(slots, shortfall, now), now)
+
+        tiers, admissions = router.place(new), list[Admission]()
+        for sequence, mine in zip(group, claims, strict=True):
+            table.tier[sequence.slot] = tier = int(tiers[mine][0])
+            if not background:
+                sequence.degraded_below = router.idle_tier(mine)
+            if not (admissions and sequence.request.sampling.choice):  # the answers to one prompt end together
+                predicted = now - first.arrival + router.finish(tiers, mine)
+            admissions.append(Admission(tier, predicted))
+        if background and rejecting and predicted > first.budget.total:
+            return self._refusal(group, predicted * RESEND_ALLOWANCE, now)
+        if not background:
+            self._note_traffic(router.forecast, new, contended, now)
+        return admissions
+
+    def quotes(self, now: float) -> list[Quote]:
+        """By tier, the times to the first token and between tokens that a short request would see now."""
+        table, tokens = self._state.table, QUOTED_TOKENS
+        sample = Request(id=-1, prompt=[0] * tokens, max_tokens=tokens, min_tier=0, max_tier=0, arrival=now)
+        slot = Sequence.enter(sample, table, 1).slot
+        forecast = Forecast(self._state, now)
+        table.free_slot(slot)
+        cases = np.where(forecast.slots == slot, np.arange(len(table.allowed))[:, None], forecast.of.tier)
+        first, last = (forecast.need(cases, forecast.of.priority <= 0, steps)[:, -1] for steps in (1, tokens))
+        return list(map(Quote, first.tolist(), ((last - first) / (tokens - 1)).tolist()))
+
+    def _cover(self, sequence: Sequence) -> None:
+        """A budget must cover all of `max_tokens` at the lowest tier. If it cannot, that tier is its best hope."""
+        request, table, slot = sequence.request, self._state.table, sequence.slot
+        if table.open_ended[slot] and not request.unlimited and request.budget.total < inf:
+            if table.promised[slot] or self._fits_when_idle(sequence, Budget(request.budget.total)):
+                table.covered[slot] = table.limit[slot]
+            else:
+                table.allowed[table.allowed[:, slot].argmax() + 1 :, slot] = False
+
+    def _fits_when_idle(self, sequence: Sequence, budget: Budget) -> bool:
+        state, request, prompt = self._state, sequence.request, np.array([sequence.prompt_length])
+        tier, prices = state.table.allowed[:, sequence.slot].argmax(keepdims=True), state.costs.prices
+        tokens = min(request.max_tokens, state.traffic.likely_length) if request.unlimited else request.max_tokens
+        stretch = state.margin / (1 - state.policy.cushion) * min(state.costs.slowdown, 1)
+        step = stretch * float((prices.step[tier] + prices.token(tier, prompt + tokens / 2))[0])
+        unread = np.maximum(prompt - 1 - state.table.seen[tier, sequence.slot], 0)
+        first = step + stretch * float(prices.reading(tier, unread, prompt)[0])
+        return budget.met(first, first + step * max(tokens - 1, 0), tokens)
+
+    def _needed(self, slots: list[int], shortfall: float | None, now: float) -> float:
+        """The least `latency_budget_ms` for which the same test passes. It overwrites the slots' budgets."""
+        table, needed = self._state.table, 0.0
+        table.first_token[slots] = table.per_token[slots] = inf
+        waited, cushion = now - float(table.arrival[slots[0]]), self._state.policy.cushion
+        while shortfall is not None:
+            needed = max(waited + shortfall, needed) / (1 - cushion) * RESEND_ALLOWANCE
+            table.total[slots] = needed
+            router = Router(self._state, now)
+            shortfall = router.shortfall(np.isin(router.forecast.slots, slots))
+        return needed
+
+    def _refusal(self, group: abc.Sequence[Sequence], needed: float, now: float) -> Refusal:
+        hopeful = all(self._fits_when_idle(sequence, sequence.request.budget) for sequence in group)
+        tier = int(self._state.table.allowed[:, group[0].slot].argmax())
+        return Refusal("budget", tier, needed, min(needed, LONGEST_RETRY) if hopeful else None)
+
+    def _note_traffic(self, forecast: Forecast, new: Flags, contended: bool, now: float) -> None:
+        """Only an arrival that meets another counts as load: a client that waits for each answer delays nobody."""
+        own, span, work = new & forecast.last, float(forecast.span[new].min()), np.zeros(len(forecast.of.allowed))
+        if contended and span < inf:
+            reading, token, _ = forecast.options
+            allowed = forecast.of.allowed[:, own.argmax()]
+            nearest = np.maximum(np.maximum.accumulate(allowed * np.arange(len(allowed))), allowed.argmax())
+            work = ((reading + token * forecast.tokens) @ own)[nearest]
+        self._state.traffic.arrived(now, span, work)

@@ -1,0 +1,136 @@
+"""What work costs at each tier right now: every rung's fit, times one factor that follows the machine's speed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import exp
+
+import numpy as np
+
+from tierserve.model.lineup import Lineup
+from tierserve.scheduling.cost_fit import CostFit, Footprint, Sample, Work
+from tierserve.scheduling.table import Floats, Ints
+
+SPEED_MEMORY = 0.7  # seconds of steps over which the speed is averaged
+TREND_MEMORY = 15.0  # the same, for the speed that the fits leave out; a short one would hide their own errors
+IDLE_MEMORY = 5.0  # seconds without steps in which a slowdown is forgotten, or refusals would last for ever
+FIRST_SWING = 0.03  # until swings have been measured
+REFIT_EVERY = 32  # steps of a rung
+OUTLIER = 4.0  # one stalled step counts as no more than this many times its forecast...
+STALL = 0.05  # ...and this many seconds, which is longer than another process's time slice
+USUAL_BATCH = 16  # streams, between one and which a step's cost is taken to be a straight line
+
+
+@dataclass(slots=True)
+class _Ratio:
+    """Real time over expected time, in the last `memory` seconds of steps."""
+
+    memory: float
+    value: float = 1.0
+
+    def add(self, real: float, expected: float) -> None:
+        weight = 1 - exp(-real / self.memory)
+        self.value = 1 / ((1 - weight) / self.value + weight * expected / real)
+
+
+class Prices:
+    """The fits in the linear form that forecasts add up: seconds by tier, before the machine's slowdown.
+
+    A step pays `own` for each tier in it, and `shared` for each tier at or below its widest.
+    """
+
+    def __init__(self, lineup: Lineup, fits: Sequence[CostFit]) -> None:
+        count = len(lineup.tiers)
+        self.own, self.shared, self.stream, self.context, self.pair, self.row = np.zeros((6, count))
+        self._reading = np.zeros((count, len(fits[0].curve) - 1))
+        for tier in lineup.tiers:
+            index, fit = tier.index, fits[tier.rung]
+            footprint, curve = fit.footprint, np.array(fit.curve)
+            rider = (curve[USUAL_BATCH] - curve[1]) / (USUAL_BATCH - 1)
+            # A supernet is served alone, so a part that several tiers use always reaches the top one.
+            for tiers, weights in ((range(len(footprint.kv_values)), 0), *footprint.trunk, *footprint.readout):
+                if tier.level == tiers.start:
+                    fixed = self.shared if len(tiers) > 1 else self.own
+                    fixed[index] += weights * (curve[1] - rider) if weights else fit.per_step
+            trunk, readout = (
+                sum(weights for tiers, weights in parts if tier.level in tiers)
+                for parts in (footprint.trunk, footprint.readout)
+            )
+            self.stream[index] = fit.per_run + fit.per_output + fit.per_row + (trunk + readout) * rider
+            self.pair[index] = fit.per_pair * footprint.kv_values[tier.level]
+            self.context[index] = fit.per_read * footprint.kv_values[tier.level] + self.pair[index]
+            self._reading[index] = trunk * (curve[1:] - curve[1]) + fit.per_row * np.arange(len(curve) - 1)
+            self.row[index] = self._reading[index, -1] / (len(curve) - 2)
+        self.step = self.own + self.shared.cumsum()  # of a step with that tier alone in it
+
+    def token(self, tiers: Ints, context: Ints | Floats) -> Floats:
+        """What one stream adds to a step."""
+        seconds: Floats = self.stream[tiers] + self.context[tiers] * context
+        return seconds
+
+    def reading(self, tiers: Ints, rows: Ints, context: Ints) -> Floats:
+        """What it adds to a stream's step to read `rows` more tokens, up to `context`."""
+        tabled = np.minimum(rows, self._reading.shape[1] - 1)
+        seconds: Floats = self._reading[tiers, tabled] + self.row[tiers] * (rows - tabled)
+        return seconds + self.pair[tiers] * rows * (context - rows / 2)
+
+
+class StepCosts:
+    def __init__(self, lineup: Lineup, footprints: Sequence[Footprint], max_rows: int) -> None:
+        self._lineup = lineup
+        self.fits = [CostFit(footprint, max_rows) for footprint in footprints]
+        self.prices = Prices(lineup, self.fits)
+        self.swing = FIRST_SWING  # how far the speed has lately been from its trend, as a share
+        self._levels = np.array([tier.level for tier in lineup.tiers])
+        self._kv_values = np.array([footprints[tier.rung].kv_values[tier.level] for tier in lineup.tiers], float)
+        self._samples: list[list[Sample]] = [[] for _ in footprints]
+        self._speed, self._trend, self._observed_at = _Ratio(SPEED_MEMORY), _Ratio(TREND_MEMORY), 0.0
+
+    @property
+    def slowdown(self) -> float:
+        return self._speed.value
+
+    def work(self, tiers: Ints, starts: Ints, lengths: Ints, outputs: Ints) -> Work:
+        """A step of these runs, which are all of one rung."""
+        rung = self._lineup.tiers[tiers[0]].rung
+        levels, count, values = self._levels[tiers], len(self.fits[rung].footprint.kv_values), self._kv_values[tiers]
+        rows, read_out = (np.bincount(levels, each, count).astype(int).tolist() for each in (lengths, outputs))
+        pairs = values @ (lengths * (starts + (lengths + 1) / 2))
+        return Work(rung, rows, read_out, len(tiers), float(values @ (starts + lengths)), float(pairs))
+
+    def seconds(self, work: Work) -> float:
+        return self.fits[work.rung].seconds(work) * self._speed.value
+
+    def calibrate(self, samples: Sequence[Sample]) -> None:
+        for rung, fit in enumerate(self.fits):
+            fit.calibrate([sample for sample in samples if sample[0].rung == rung])
+            self._samples[rung].clear()  # these steps were judged by the units alone
+        self._speed.value = self._trend.value = 1.0
+        self.prices, self.swing = Prices(self._lineup, self.fits), FIRST_SWING
+
+    def observe(self, work: Work, seconds: float, now: float) -> None:
+        expected = self.fits[work.rung].seconds(work)
+        forecast = expected * self._speed.value
+        seconds = min(max(seconds, forecast / OUTLIER), forecast * OUTLIER + STALL)
+        self._speed.add(seconds, expected)
+        self._trend.add(seconds, expected)
+        self.swing += (abs(self._speed.value / self._trend.value - 1) - self.swing) * (1 - exp(-seconds / TREND_MEMORY))
+        self._observed_at = now
+        samples = self._samples[work.rung]
+        samples.append((work, min(seconds, forecast * OUTLIER) / self._trend.value))
+        if len(samples) == REFIT_EVERY:
+            self._refit(self.fits[work.rung], samples)
+
+    def rest(self, now: float) -> None:
+        """Notes that no step has run since the last one observed."""
+        for ratio in (self._speed, self._trend):
+            if ratio.value > 1:
+                ratio.value = 1 + (ratio.value - 1) * exp((self._observed_at - now) / IDLE_MEMORY)
+        self._observed_at = now
+
+    def _refit(self, fit: CostFit, samples: list[Sample]) -> None:
+        latest = [work for work, _ in samples[-REFIT_EVERY // 4 :]]
+        before = sum(map(fit.seconds, latest))
+        fit.refit(samples)
+        samples.clear()
+        self.prices = Prices(self._lineup, self.fits)
+        self._speed.value *= before / sum(map(fit.seconds, latest))  # what the fit took over must not count twice

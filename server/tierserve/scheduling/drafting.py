@@ -1,0 +1,166 @@
+"""Decides when tokens are drafted, by whom, and how many.
+
+A lower tier drafts in steps of its own, or drafts are looked up in the request's own text. The next ordinary step reads
+a sequence's drafts as one run, and keeps each that equals the sample that the served tier draws there.
+"""
+
+from collections import abc, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from tierserve.scheduling.forecast import State
+from tierserve.scheduling.lookup import Lookup
+from tierserve.scheduling.queues import Queues
+from tierserve.scheduling.sequence import Sequence
+from tierserve.scheduling.step import Runs
+from tierserve.scheduling.table import Columns, Ints
+
+Speculate = Literal["auto", "on", "off"]
+
+MAX_DRAFTS = 9
+MAX_SEQUENCES = 16  # past this a step is bound by arithmetic, and drafts only add to it
+WORTHWHILE_GAIN = 1.05
+MEMORY = 48  # drafts over which acceptance is averaged; prose and code differ, so it is short
+PRIOR, PRIOR_WEIGHT = 0.7, 3.0  # a hopeful start, since a drafter must be tried to be measured
+PAUSE = 32  # steps after which lower tiers that were a loss are weighed again
+
+
+@dataclass(slots=True)
+class Acceptance:
+    hits: float = 0.0
+    tries: float = 0.0
+
+    @property
+    def rate(self) -> float:
+        return (self.hits + PRIOR * PRIOR_WEIGHT) / (self.tries + PRIOR_WEIGHT)
+
+    def note(self, hits: int, tries: int, forgotten: float) -> None:
+        kept = (1 - 1 / MEMORY) ** forgotten
+        self.hits, self.tries = self.hits * kept + hits, self.tries * kept + tries
+
+
+class _Offer(NamedTuple):
+    gain: float  # in tokens a second, over plain steps
+    risk: float  # seconds lost if no draft is kept
+    depth: int
+    drafter: int | None  # a tier, or None for lookups
+
+
+class Drafter:
+    def __init__(self, mode: Speculate, state: State, queues: Queues, max_rows: int, max_outputs: int) -> None:
+        self._mode, self._state, self._queues = mode, state, queues
+        self._max_rows, self._most_checked = max_rows, min(max_rows, max_outputs)
+        # By served tier and drafter. A lookup counts as the drafter -n, where n tokens matched.
+        self.acceptance = defaultdict[tuple[int, int], Acceptance](Acceptance)
+        self.keen = False  # it would draft now, and so needs each step's tokens before the next is planned
+        self._lookup = Lookup()
+        self._tier = self._depth = self._pause = 0
+
+    def checked(self, sequence: Sequence, tier: int, accepted: int, rejected: bool) -> None:
+        self.acceptance[tier, sequence.drafter].note(accepted, accepted + rejected, accepted + rejected)
+
+    def draft(self, slots: Ints, known: bool, slack: Callable[[], float]) -> Runs | None:
+        """Given the slots of the coming step, gives a drafting step to run first, or adds lookups, or does nothing.
+
+        `known` says whether all their tokens have been read back.
+        """
+        self.keen = False
+        if self._mode == "off" or len(slots) > MAX_SEQUENCES:
+            return None
+        of = self._state.table.select(slots)
+        if not ((of.length - of.computed == 1) & (of.length > of.prompt)).all():
+            return None
+        sequences = [self._queues.by_slot[slot] for slot in slots.tolist()]
+        # The most drafts for each: its last token needs none, and a step has only so many rows and outputs.
+        reads = int((1 + of.all_tiers * of.tier).sum())
+        most = np.minimum(of.limit - of.length - 1, min(self._most_checked // reads - 1, MAX_DRAFTS)) * ~of.stepwise
+        if not of.drafted.any():
+            found = [self._lookup.propose(sequence, count) for sequence, count in zip(sequences, most, strict=True)]
+            offers = [*self._by_lookup(of, found), *self._by_tiers(of, most)]
+            offer = self._best(offers, slack)
+            self.keen, self._depth = offer is not None, 0
+            if offer is None or not known:
+                return None
+            if offer.drafter is None:
+                for sequence, (matched, drafts) in zip(sequences, found, strict=True):
+                    sequence.tokens += drafts[: offer.depth]
+                    sequence.drafter, self._state.table.drafted[sequence.slot] = -matched, len(drafts[: offer.depth])
+                return None
+            self._tier, self._depth = offer.drafter, offer.depth
+        self.keen = True
+        if of.drafted.max() >= self._depth:
+            return None
+        able = ((of.tier > self._tier) & (of.drafted < most)).nonzero()[0]
+        return self._runs([sequences[index] for index in able])
+
+    def _best(self, offers: list[_Offer], slack: Callable[[], float]) -> _Offer | None:
+        least = WORTHWHILE_GAIN if self._mode == "auto" else 0.0
+        offers = [offer for offer in offers if offer.gain > least]
+        if not self._pause and not any(offer.drafter is not None for offer in offers):
+            self._pause = PAUSE
+            for acceptance in self.acceptance.values():  # old failures fade, so that it is tried again some day
+                acceptance.note(0, 0, MEMORY / 8)
+        spare = slack() if offers else 0.0
+        return max((offer for offer in offers if offer.risk <= spare), default=None, key=lambda offer: offer.gain)
+
+    def _by_lookup(self, of: Columns, found: list[tuple[int, list[int]]]) -> abc.Iterator[_Offer]:
+        counts = np.array([len(drafts) for _, drafts in found])
+        if counts.any():
+            rates = [self.acceptance[tier, -matched].rate for tier, (matched, _) in zip(of.tier, found, strict=True)]
+            yield from self._offers(of, counts, np.array(rates), None, 0.0, 0.0)
+
+    def _by_tiers(self, of: Columns, most: Ints) -> abc.Iterator[_Offer]:
+        self._pause = max(self._pause - 1, 0) if self._mode == "auto" else 0
+        costs = self._state.costs
+        for drafter in range(0 if self._pause else of.tier.max()):
+            counts = most * (of.tier > drafter)
+            if len(able := counts.nonzero()[0]):
+                tiers, ones = np.full(len(able), drafter), np.ones(len(able), int)
+                work = costs.work(tiers, of.computed[able], ones, ones)
+                work.stalled = True
+                unread = np.maximum(of.computed - of.seen[drafter], 0) * ~self._state.keeps_kv[of.tier, drafter]
+                reading = costs.slowdown * float(costs.prices.reading(tiers, unread[able], of.length[able]).sum())
+                rates = np.array([self.acceptance[tier, drafter].rate for tier in of.tier])
+                yield from self._offers(of, counts, rates, drafter, costs.seconds(work), reading)
+
+    def _offers(
+        self, of: Columns, counts: Ints, rates: "np.ndarray", drafter: int | None, each: float, reading: float
+    ) -> abc.Iterator[_Offer]:
+        """An offer for each depth, until more drafts stop paying. A draft takes `each`, after `reading` once."""
+        costs, ones = self._state.costs, np.ones(len(counts), int)
+        plain, best = costs.seconds(costs.work(of.tier, of.computed, ones, ones)), 0.0
+        left = np.where(of.open_ended, np.minimum(of.limit - of.length, self._state.traffic.likely_length), 0)
+        left = float(np.where(of.open_ended, left, of.limit - of.length).sum())
+        for depth in range(1, int(counts.max()) + 1):
+            rows = 1 + np.minimum(counts, depth)
+            work = costs.work(of.tier, of.computed, rows, rows)
+            work.stalled = True
+            cycle = depth * each + costs.seconds(work)
+            tokens = float(((1 - rates**rows) / (1 - rates)).sum())
+            gain = plain / len(counts) / (cycle / tokens + reading / left)
+            if gain <= best:
+                return
+            yield _Offer(best := gain, cycle + reading - plain, depth, drafter)
+
+    def _runs(self, sequences: list[Sequence]) -> Runs | None:
+        """The drafter reads what it has not seen, and then samples."""
+        table, tier, free = self._state.table, self._tier, self._max_rows
+        runs = []
+        for sequence in sequences:
+            slot, end = sequence.slot, len(sequence.tokens)
+            if self._state.keeps_kv[table.tier[slot], tier]:
+                start, row = end - 1, table.page_row[slot]
+                if not (sequence.lease and self._state.cache.grow(sequence.lease, end)):
+                    continue
+                table.capacity[slot] = sequence.lease.capacity
+            elif lease := self._queues.lease_drafter(sequence, tier, end):
+                start, row = table.seen[tier, slot], lease.row
+            else:
+                continue
+            if length := min(end - start, free):
+                runs.append((slot, tier, start, length, 0, start + length == end, row))
+                sequence.drafter, free = tier, free - length
+        return Runs(*np.array(runs, int).T) if runs else None

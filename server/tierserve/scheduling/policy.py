@@ -1,0 +1,29 @@
+"""Every constant of the scheduling policy. docs/budgets.md states the policy, and what is lost without each."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Policy:
+    # The share of each budget that is never planned for, because a reply has yet to reach its client.
+    cushion: float = 0.03
+    # The margin on a forecast, in multiples of the machine's recent swings in speed.
+    safety: float = 2.0
+    # A tier is entered with this much more room than it takes to stay, so that noise moves nobody.
+    hysteresis: float = 0.1
+    # The most changes of tier that one answer sees in a busy spell.
+    moves: int = 4
+    # The share of its slack that a request lends to later prompts. The rest is for requests that have yet to arrive.
+    lending: float = 0.5
+    # The share of the tightest recent budget that a step may take, since a new request waits for the step's end.
+    step_share: float = 0.2
+    # How many of the latest arrivals, and of the latest answers, stand for the traffic to come.
+    memory: int = 128
+    # An answer of unknown length is planned to be as long as this share of the recent ones.
+    length_quantile: float = 0.8
+    # The share of the server's time that goes to whoever has sat out longest, so that nobody starves.
+    turn_share: float = 0.03
+    # How often tiers are reviewed in the span of a typical budget.
+    reviews: int = 32
+    # Seconds after which a request with no live budget ranks with the urgent ones, and a busy spell is over.
+    patience: float = 30.0

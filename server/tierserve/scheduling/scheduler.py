@@ -1,0 +1,209 @@
+"""Admits requests and plans steps, by the one policy that docs/budgets.md states."""
+
+from collections import abc
+from dataclasses import dataclass, field
+from math import inf
+
+import numpy as np
+
+from tierserve.model.kv_layout import KVLayout
+from tierserve.model.lineup import Lineup
+from tierserve.scheduling.admission import LONGEST_RETRY, Admitter
+from tierserve.scheduling.batcher import Batcher
+from tierserve.scheduling.costs import StepCosts
+from tierserve.scheduling.drafting import MAX_SEQUENCES, Drafter, Speculate
+from tierserve.scheduling.forecast import Forecast, State
+from tierserve.scheduling.kv_cache import KVCache
+from tierserve.scheduling.messages import Admission, Load, Refusal, Request
+from tierserve.scheduling.outputs import Outputs
+from tierserve.scheduling.policy import Policy
+from tierserve.scheduling.queues import Queues
+from tierserve.scheduling.router import Router
+from tierserve.scheduling.sequence import Sequence
+from tierserve.scheduling.step import Runs, Step
+from tierserve.scheduling.table import Ints, RequestTable
+from tierserve.scheduling.traffic import Traffic
+
+PROBE_STEPS = 64  # one step in this many also reads the lower tiers out, which costs under 1%
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_rows: int  # in a step
+    max_outputs: int
+    max_running: int
+    max_queue: int
+    speculate: Speculate
+    prefix_cache: bool
+    policy: Policy = field(default_factory=Policy)
+
+
+class Scheduler:
+    def __init__(self, lineup: Lineup, layout: KVLayout, costs: StepCosts, limits: Limits) -> None:
+        self._limits, policy, tiers = limits, limits.policy, len(lineup.tiers)
+        self.table, self.cache = RequestTable(tiers), KVCache(lineup, layout, limits.max_running + MAX_SEQUENCES)
+        self.state = state = State(
+            policy, lineup, self.table, costs, Traffic(policy, tiers), self.cache, limits.max_running
+        )
+        self.queues = Queues(state, limits.prefix_cache, limits.max_rows)
+        self.admitter = Admitter(state)
+        self.drafter = Drafter(limits.speculate, state, self.queues, limits.max_rows, limits.max_outputs)
+        self.outputs = Outputs(state, self.queues, self.drafter)
+        self._batcher = Batcher(state, limits.max_rows, limits.max_outputs)
+        self._steps, self._review_at = 0, inf
+
+    def submit(self, requests: abc.Sequence[Request], now: float) -> list[Admission] | Refusal:
+        """Admits all of the requests or none."""
+        table, queues = self.table, self.queues
+        choices = [self.admitter.tiers_for(request) for request in requests]
+        self.rest(now)
+        if (shed := self._to_shed(requests)) is None:
+            wait = now - min(sequence.request.arrival for sequence in queues.waiting or queues.running)
+            return Refusal("queue_full", requests[0].max_tier, wait, min(wait, LONGEST_RETRY))
+        group = [Sequence.enter(request, table, self.state.lineup.vocab_size) for request in requests]
+        for sequence, allowed in zip(group, choices, strict=True):
+            slot, tiers = sequence.slot, allowed.nonzero()[0].tolist()
+            table.allowed[:, slot], table.tier[slot] = allowed, tiers[-1]
+            table.seen[tiers, slot] = [queues.cached_tokens(sequence, tier) for tier in tiers]
+        verdict = self.admitter.admit(group, self.outputs.foreground > 0, now)
+        if isinstance(verdict, Refusal):
+            for sequence in group:
+                table.free_slot(sequence.slot)
+            return verdict
+        for sequence in shed:
+            self.outputs.end(sequence, "shed", "The queue is full, and background work gives way first.")
+        for sequence in group:
+            self.outputs.open(sequence)
+            self._stop_climbs(sequence)
+        if requests[0].budget:
+            self._review_at = min(self._review_at, now + self._review_interval * bool(len(queues.running) > 32))
+        return verdict
+
+    def abort(self, request_id: int, answered: bool) -> None:
+        if sequence := self.outputs.sequences.get(request_id):
+            if answered:
+                self.state.traffic.answered(int(self.table.length[sequence.slot]) - sequence.prompt_length)
+            self.outputs.end(sequence, "aborted")
+
+    def rest(self, now: float) -> None:
+        if not self.outputs.sequences:
+            self.state.costs.rest(now)
+
+    def plan(self, now: float) -> Step | None:
+        """Chooses a step. The caller launches it, then tells `outputs`: `launched`, and later `record`."""
+        if now >= self._review_at:
+            self._review(now)
+        cutoff = min(map(self._cutoff, self.outputs.truncating), default=inf)
+        while True:
+            self.queues.start_waiting(now)
+            table = self.table
+            ready = (table.running & (table.computed < table.length) & (table.length < table.limit)).nonzero()[0]
+            if not len(ready):
+                return None
+            runs, drafting = self._choose(ready, now, cutoff)
+            if drafting or self._make_room(runs):
+                break
+        work = self.state.costs.work(runs.tiers, runs.starts, runs.lengths, runs.scored + runs.sampled)
+        if cutoff < (end := now + self.state.margin * self.state.costs.seconds(work)):
+            for sequence in [sequence for sequence in self.outputs.truncating if self._cutoff(sequence) < end]:
+                self.outputs.end(sequence, "deadline")
+            return None  # so that those endings do not wait for a step
+        self._steps += 1
+        probing = self._steps % PROBE_STEPS == 0 and not drafting and len(self.state.lineup.within(runs.tiers[0])) > 1
+        sequences = list(map(self.queues.by_slot.__getitem__, runs.slots.tolist()))
+        return Step(self._steps, runs, sequences, work, drafting, probing)
+
+    def move(self, sequence: Sequence, tier: int, now: float) -> None:
+        table, slot = self.table, sequence.slot
+        if sequence.started_at < inf:
+            self.outputs.report.moves.append((int(table.tier[slot]), tier))
+            recent = now - table.moved_at[slot] < self.state.policy.patience
+            table.moves[slot], table.moved_at[slot] = table.moves[slot] * recent + 1, now
+        self.queues.move(sequence, tier)
+        self._stop_climbs(sequence)
+
+    def load(self) -> Load:
+        running = np.bincount(self.table.tier[self.table.running], minlength=len(self.state.lineup.tiers))
+        return Load(tuple(running.tolist()), len(self.queues.waiting), 1 - self.cache.available / self.cache.frames)
+
+    @property
+    def _review_interval(self) -> float:
+        policy = self.state.policy
+        return min(self.state.traffic.typical_span, policy.patience) / policy.reviews
+
+    def _review(self, now: float) -> None:
+        table, self._review_at = self.table, inf
+        if not len(table.unfinished()):
+            return
+        router = Router(self.state, now)
+        moves, given_up = router.review()
+        for slot, tier in moves.items():
+            sequence = self.queues.by_slot[slot]
+            if table.open_ended[slot]:  # an answer that runs long would have moved on an idle server too
+                sequence.degraded_below = min(sequence.degraded_below, router.idle_tier(router.forecast.slots == slot))
+            self.move(sequence, tier, now)
+        for slot in given_up:  # it stays on its fastest tier, and runs in the time that the others leave
+            table.total[slot] = table.first_token[slot] = table.per_token[slot] = inf
+            table.allowed[:, slot] = np.arange(len(table.allowed)) == table.tier[slot]
+            table.promised[slot] = table.covered[slot] = 0
+            self.queues.rerank(self.queues.by_slot[slot])
+        if router.forecast.live[0] or (table.allowed.sum(0) > 1).any():
+            self._review_at = now + self._review_interval
+
+    def _stop_climbs(self, sequence: Sequence) -> None:
+        """`tier_logprobs` has a figure for every token at each tier that it lists, so such an answer cannot climb."""
+        if sequence.request.tier_logprobs:
+            self.table.allowed[self.table.tier[sequence.slot] + 1 :, sequence.slot] = False
+
+    def _choose(self, ready: Ints, now: float, cutoff: float) -> tuple[Runs, bool]:
+        """The runs of the next step, and whether they are a drafter's."""
+        table, forecast = self.table, None
+        lone = len(ready) == 1 and table.length[ready[0]] - table.computed[ready[0]] == 1
+        if lone:  # the commonest step has nothing to decide
+            slots, rows = ready, 1 + table.drafted[ready]
+        else:
+            forecast = Forecast(self.state, now)
+            slots, rows = self._batcher.fill(forecast, (cutoff - now) / 2)
+
+        def slack() -> float:
+            return min(float((forecast or Forecast(self.state, now)).slack.min()), (cutoff - now) / 2)
+
+        known = not (table.sampled_in[slots] > self.outputs.recorded).any()
+        if drafts := self.drafter.draft(slots, known, slack):
+            return drafts, True
+        if self.drafter.keen:  # lookups may have added drafts
+            rows = 1 + table.drafted[slots]
+        return self._runs(slots, rows), False
+
+    def _runs(self, slots: Ints, rows: Ints) -> Runs:
+        table = self.table
+        if len(slots) > 1:
+            widest_first = (-table.tier[slots]).argsort(kind="stable")
+            slots, rows = slots[widest_first], rows[widest_first]
+        starts, drafted = table.computed[slots], table.drafted[slots]
+        ends = starts + rows
+        scored = np.maximum(np.minimum(ends, table.prompt[slots] - 1) - np.maximum(starts, table.unscored[slots]), 0)
+        sampled = (ends == table.length[slots] + drafted) * (1 + drafted) * ~table.silent[slots]
+        return Runs(slots, table.tier[slots], starts, rows, scored, sampled, table.page_row[slots])
+
+    def _make_room(self, runs: Runs) -> bool:
+        """Says whether the runs still stand, since it may have to preempt some."""
+        ends = runs.starts + runs.lengths
+        growing = (ends > self.table.capacity[runs.slots]).nonzero()[0]
+        slots, tokens = runs.slots[growing].tolist(), ends[growing].tolist()
+        return all(self.queues.make_room(self.queues.by_slot[s], n) for s, n in zip(slots, tokens, strict=True))
+
+    def _to_shed(self, requests: abc.Sequence[Request]) -> list[Sequence] | None:
+        """The background work that must leave the queue for these to fit in it, or None if they cannot."""
+        waiting = self.queues.waiting
+        excess = len(waiting) + len(requests) - max(self._limits.max_queue, 1)
+        if len(requests) > 1:  # choices that find a place at once do not wait
+            excess -= max(min(self._limits.max_running - len(self.queues.running) - len(waiting), len(requests) - 1), 0)
+        if excess <= 0 or not self.outputs.sequences:
+            return []
+        last = waiting[-excess:]
+        return last if len(last) == excess and last[0].request.priority > max(requests[0].priority, 0) else None
+
+    def _cutoff(self, sequence: Sequence) -> float:
+        request = sequence.request
+        return request.arrival + request.budget.total * (1 - self.state.policy.cushion)
