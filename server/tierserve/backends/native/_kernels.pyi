@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from tierserve.backends.batch import Floats, Ints
 
 def instruction_sets() -> list[str]: ...
+def trim_heap() -> None: ...
 
 class DType(Enum):
     float32 = 0

@@ -67,6 +67,7 @@ class Recorder:
         y = self._buffer("attend", self._top.heads * self._head_dim)
         gains = [_floats(read()) if read else np.empty(0, np.float32) for read in (attention.q_gain, attention.k_gain)]
         self.program.attend(attention.layer * self._layer_stride, records.buffer, y, *gains)
+        kernels.trim_heap()  # once a layer
         return Rows(y)
 
     def swiglu(self, x: Rows, matrix: Matrix) -> Rows:
@@ -78,6 +79,7 @@ class Recorder:
     def readout(self, x: Rows, norm: Norm, matrix: Matrix) -> Rows:
         """The logits go to the program's own buffer."""
         self._load(self.program.readout(_blocks(matrix), self._norm(norm), x.buffer), matrix)
+        kernels.trim_heap()
         return x
 
     def _norm(self, norm: Norm) -> kernels.Norm:

@@ -7,6 +7,10 @@
 
 #include "model.h"
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
 #else
@@ -23,6 +27,12 @@ constexpr size_t kMappingBytes = size_t(256) << 20;
 constexpr size_t kGuardBytes = 4 * kLineBytes;
 
 }  // namespace
+
+void trim_heap() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
 
 Arena::~Arena() {
   for (const Mapping& mapping : mappings_) {

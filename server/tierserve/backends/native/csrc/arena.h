@@ -6,6 +6,10 @@
 
 namespace tierserve {
 
+// Gives the heap's free pages back to the system. glibc keeps those between live allocations, and the copies made
+// while 2 GB of weights load would stay resident as 750 MB of holes.
+void trim_heap();
+
 class Arena {
  public:
   Arena() = default;

@@ -50,6 +50,7 @@ NB_MODULE(_kernels, module) {
   constexpr auto borrowed = nb::rv_policy::reference_internal;
 
   module.def("instruction_sets", instruction_sets);
+  module.def("trim_heap", trim_heap);
   nb::enum_<DType>(module, "DType")
       .value("float32", DType::float32)
       .value("bfloat16", DType::bfloat16)
