@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from benchmarks.direct import Run
-from tierserve.backends.base import DType, page_bytes
 from tierserve.model.blocks import Block, Network
-from tierserve.model.kv_layout import PAGE_TOKENS
-
-WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
+from tierserve.model.kv_layout import value_bytes
+from tierserve.model.ladder import WEIGHT_BYTES
+from tierserve.model.lineup import DType
 
 
 def weight_bytes(network: Network, runs: Sequence[Run], dtype: DType) -> int:
@@ -19,8 +18,8 @@ def weight_bytes(network: Network, runs: Sequence[Run], dtype: DType) -> int:
 def step_bytes(network: Network, runs: Sequence[Run], dtype: DType) -> int:
     """The weights and the KV cache."""
     spec = network.spec
-    positions = sum(spec.tiers[run.tier].kv_heads * run.start for run in runs)
-    return weight_bytes(network, runs, dtype) + positions * page_bytes(spec, dtype) // PAGE_TOKENS
+    values = sum(spec.kv_values(spec.tiers[run.tier]) * run.start for run in runs)
+    return weight_bytes(network, runs, dtype) + values * value_bytes(dtype)
 
 
 def operations(network: Network, runs: Sequence[Run]) -> int:

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from tierserve.backends.base import DType, Setup
+from tierserve.backends.base import Setup
 from tierserve.backends.batch import Batch, Ints
 from tierserve.backends.native.backend import NativeBackend
 from tierserve.model.blocks import Network
 from tierserve.model.kv_layout import PAGE_TOKENS
+from tierserve.model.lineup import DType
 from tierserve.model.spec import Spec
 
 MAX_ROWS = 512

@@ -5,16 +5,17 @@ It drives the engine in process, so it counts planning, sampling and recording, 
 
 import argparse
 import time
+from dataclasses import replace
 from statistics import mean
 
 from torch import Tensor
 
-from benchmarks.direct import build
 from tierserve.backends.base import Backend
 from tierserve.backends.batch import Batch, Draws
+from tierserve.backends.choose import choose_backends
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.engine import Engine
-from tierserve.model.describe import describe
+from tierserve.model.ladder import Ladder, Rung
 from tierserve.model.source import open_model
 from tierserve.scheduling.messages import Request, Sampling
 
@@ -49,8 +50,10 @@ def main() -> None:
     args = parser.parse_args()
 
     model = open_model(args.model)
-    backend = Timed(build(describe(model), args.dtype, args.threads))
-    engine = Engine(model, EngineConfig(speculate="off", calibrate=False), backend)
+    ladder = Ladder.of([Rung(model, args.dtype)])
+    backends = choose_backends(ladder, device="cpu", backend="native", threads=args.threads, kv_cache_mb=None)
+    backend = Timed(backends.rungs[0])
+    engine = Engine(ladder, EngineConfig(speculate="off", calibrate=False), replace(backends, rungs=[backend]))
     top = model.spec.tiers[-1].index
     for id in range(STREAMS):
         sampling = Sampling(top_p=0.9, seed=id)

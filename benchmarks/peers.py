@@ -16,10 +16,10 @@ from benchmarks.direct import Run
 from benchmarks.harness import free_port, launch, machine, serve
 from benchmarks.roofline import Roofline, measure_roofline
 from benchmarks.streams import seconds_for
-from tierserve.backends.base import DType
 from tierserve.bench.workload import Call
 from tierserve.model.blocks import Network
 from tierserve.model.describe import describe
+from tierserve.model.lineup import DType
 from tierserve.model.source import open_model
 
 Timer = Callable[[list[Call]], float]

@@ -10,9 +10,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from benchmarks.direct import MAX_ROWS, Run, build, make_batch
-from tierserve.backends.base import DType
 from tierserve.model.blocks import Network
 from tierserve.model.describe import describe
+from tierserve.model.lineup import DType
 from tierserve.model.source import open_model
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.budgets.__main__ import like_the_trace
 from benchmarks.budgets.drive import drive
 from benchmarks.budgets.trials import PINNED_MAX, ROUTED, Trials
+from benchmarks.budgets.workloads import like_the_trace
 from benchmarks.gpu import products, speed
 from tierserve.backends.base import Backend
 from tierserve.backends.torch_backend import TorchBackend
@@ -21,11 +21,23 @@ from tierserve.engine.config import EngineConfig
 from tierserve.engine.engine import Engine
 from tierserve.engine.garbage_collection import freeze_heap
 from tierserve.model.describe import describe
+from tierserve.model.ladder import Ladder, Rung
 from tierserve.model.source import open_model
 
 KV_CACHE_SHARE = 0.7  # of the card, which leaves room for the torch back end beside it
 BUDGET_REQUESTS = 1000  # for each rate
 FIRST_CONCURRENCY = 25  # requests per mean budget, where the search for the highest rate starts
+
+
+class WallClockEngine(Engine):
+    """Has the clock that `drive` reads and waits on."""
+
+    @property
+    def now(self) -> float:
+        return time.monotonic()
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
 
 
 class Figures:
@@ -34,16 +46,17 @@ class Figures:
         self.network = describe(self.model)
 
     @cached_property
-    def engine(self) -> Engine:
+    def engine(self) -> WallClockEngine:
         pool = KV_CACHE_SHARE * torch.cuda.mem_get_info()[0] / 2**20
-        engine = Engine(self.model, EngineConfig(device="cuda", kv_cache_mb=pool))
+        engine = WallClockEngine(Ladder.of([Rung(self.model)]), EngineConfig(device="cuda", kv_cache_mb=pool))
         freeze_heap()
         return engine
 
     @property
     def backend(self) -> TritonBackend:
-        assert isinstance(self.engine.backend, TritonBackend), "The kernels failed their start-up check."
-        return self.engine.backend
+        [backend] = self.engine.backends.rungs
+        assert isinstance(backend, TritonBackend), "The kernels failed their start-up check."
+        return backend
 
     def startup(self) -> dict[str, float]:
         """With no compiled kernel on disk."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.engine import Engine
+from tierserve.model.ladder import Ladder, Rung
 from tierserve.model.model import Model
 from tierserve.scheduling.messages import Request, Sampling
 
@@ -23,12 +24,13 @@ _ids = count(2**40)  # clear of those that the budget benchmark gives the same e
 
 def seconds(engine: Engine, tiers: Sequence[int], prompt: int, output: int, sampling: Sampling = GREEDY) -> float:
     """One request for each of `tiers`, all at once. Prompts are fresh, so the prefix cache does not help."""
-    prompts = np.random.default_rng(next(_ids)).integers(engine.model.vocabulary.size, size=(len(tiers), prompt))
+    ids = engine.backends.rungs[0].setup.sampled_ids
+    prompts = np.random.default_rng(next(_ids)).integers(ids, size=(len(tiers), prompt))
     requests = [
         Request(
-            id=next(_ids), prompt=ids, max_tokens=output, min_tier=tier, max_tier=tier, arrival=0, sampling=sampling
+            id=next(_ids), prompt=tokens, max_tokens=output, min_tier=tier, max_tier=tier, arrival=0, sampling=sampling
         )
-        for tier, ids in zip(tiers, prompts.tolist(), strict=True)
+        for tier, tokens in zip(tiers, prompts.tolist(), strict=True)
     ]
     started, written = time.monotonic(), 0
     engine.submit([replace(request, arrival=started) for request in requests])
@@ -52,7 +54,7 @@ def prefill_rate(engine: Engine, tier: int, prompts: int) -> float:
 
 
 def measure(engine: Engine) -> dict[str, float]:
-    tiers = engine.model.spec.tiers
+    tiers = engine.lineup.tiers
     top, mixed = len(tiers) - 1, [index % len(tiers) for index in range(STREAMS)]
     return {
         **{f"one_stream_{tier.name}": output_rate(engine, [tier.index]) for tier in tiers},
@@ -69,7 +71,8 @@ def measure(engine: Engine) -> dict[str, float]:
 
 def torch_one_stream(model: Model) -> float:
     """The first run is not timed: PyTorch plans its attention anew for each length of context."""
-    engine = Engine(model, EngineConfig("cuda", "torch", kv_cache_mb=512, speculate="off", calibrate=False))
+    config = EngineConfig("cuda", "torch", kv_cache_mb=512, speculate="off", calibrate=False)
+    engine = Engine(Ladder.of([Rung(model)]), config)
     top = [len(model.spec.tiers) - 1]
     seconds(engine, top, TOKENS, TOKENS)
     return TOKENS / seconds(engine, top, TOKENS, TOKENS)
