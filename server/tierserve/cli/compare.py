@@ -79,4 +79,4 @@ def _row(tier: TierReport) -> dict[str, Cell]:
 
 
 def _round(value: float) -> int | float:
-    return round(value) if value >= 1 else value
+    return round(value) if value >= 10 else value
