@@ -55,18 +55,40 @@ def test_flags_come_from_the_environment_unless_given(monkeypatch):
     for name, value in (environment | {"PORT": "tcp://10.0.0.1:80"}).items():
         monkeypatch.setenv(f"TIERSERVE_{name}", value)
     args = build_parser().parse_args(["serve", "--dtype", "float32"])
-    assert (args.model, args.max_queue, args.dtype, args.no_calibrate) == ("a/b", 7, "float32", True)
+    assert (args.models, args.max_queue, args.dtype, args.no_calibrate) == (["a/b"], 7, "float32", True)
     assert (args.host, args.port, args.api_key) == ("127.0.0.1", 8000, None)
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("DTYPE", "int4"), ("THREADS", "0"), ("KV_CACHE_MB", "nan"), ("PORT", "http"), ("API_KEY", ",")]
+    ("name", "value"),
+    [
+        ("DTYPE", "int4"),
+        ("THREADS", "0"),
+        ("KV_CACHE_MB", "nan"),
+        ("PORT", "http"),
+        ("API_KEY", ","),
+        ("MODEL", "[a/b, a/c]"),
+        ("MODEL", '["a/b", 1]'),
+    ],
 )
 def test_a_bad_variable_is_named(monkeypatch, capsys, name, value):
     monkeypatch.setenv(f"TIERSERVE_{name}", value)
     with pytest.raises(SystemExit):
         main(["serve"])
     assert f"(from TIERSERVE_{name})" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("variable", "arguments", "models"),
+    [
+        ("", [], []),
+        (' ["a/b", "a/c:int8"] ', [], ["a/b", "a/c:int8"]),
+        ("[broken", ["--port", "0", "a/d", "a/e"], ["a/d", "a/e"]),
+    ],
+)
+def test_a_ladder_comes_from_the_command_or_a_json_list(monkeypatch, variable, arguments, models):
+    monkeypatch.setenv("TIERSERVE_MODEL", variable)
+    assert build_parser().parse_args(["serve", *arguments]).models == models
 
 
 def test_a_port_in_use_is_one_line():

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.ladders import write_siblings
 from tests.serving import SHELL, serving, wait_for
 
 TIERS = ["low", "medium", "high", "extra", "max"]
@@ -76,6 +77,19 @@ def test_every_tier_answers_in_turn(browser, server):
         after = [server.metric("requests_total", tier=tier, reason="explicit") for tier in TIERS]
         assert after == [count + 1 for count in before]
         assert server.metric("mixed_tier_steps_total") == mixed
+
+
+def test_a_ladder_names_each_tiers_model(browser, tmp_path):
+    small, _, large = write_siblings(tmp_path)
+    with serving([small, f"{large}:int8", large], "--device", "cpu") as server, visit(browser, server) as page:
+        page.fill("#length", "8")
+        press(page, "compare")
+        expect(page.locator("#server")).to_have_text(re.compile("^large .* a ladder of 3$"))
+        headings = ["low.*small.*bfloat16", "medium.*large.*int8", "max.*large.*bfloat16"]
+        expect(page.locator("#cards h3")).to_have_text(list(map(re.compile, headings)))
+        expect(page.locator("#cards .speed")).to_contain_text(["tokens/s"] * 3)
+        page.fill("#budget-ms", "60000")
+        assert press(page, "budget").startswith("Budget kept")
 
 
 def test_a_budget_is_reported_as_kept_or_missed(browser, server):

@@ -45,7 +45,8 @@ class Planner:
     def __init__(self, model: Description, offer: Offer) -> None:
         self.model = model
         self.offer = offer
-        self.codec = Codec(model.vocabulary, model.lineup.vocab_size)
+        # A lower rung's table may be padded further than the top's, and its log-probabilities may name those ids.
+        self.codec = Codec(model.vocabulary, max(tier.vocab_size for tier in model.lineup.tiers))
         self.template = ChatTemplate(model.vocabulary)
         self._schemas = Schemas(model.vocabulary, model.lineup.vocab_size)
         self._ids = itertools.count()
