@@ -23,7 +23,7 @@ _STYLE = {
     "axes.titlesize": 12.5,
     "axes.titleweight": "bold",
     "axes.titlelocation": "left",
-    "axes.titlepad": 34,
+    "axes.titlepad": 40,
     "axes.labelcolor": _FAINT,
     "axes.edgecolor": "#c8cdd8",
     "axes.axisbelow": True,
@@ -124,7 +124,7 @@ def _draw_lines(axes: Axes, lines: Lines, looks: _Looks, legend_columns: int) ->
         axes.xaxis.set_major_formatter("{x:g}")
         axes.minorticks_off()
     axes.set_ylim(bottom=0)
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1.01), ncols=legend_columns, labelspacing=0.2)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1.03), ncols=legend_columns, labelspacing=0.2)
 
 
 def _draw_mix(axes: Axes, runs: Sequence[Run]) -> None:
