@@ -56,8 +56,8 @@ def test_a_disconnect_before_admission_and_one_in_mid_body(scripted):
 
 
 def test_a_full_queue_answers_429_with_retry_after(cramped):
-    with unread(cramped, **HOG), unread(cramped, **HOG):
-        wait_for(lambda: cramped.metric("requests_waiting") > 200)
+    with unread(cramped, **HOG), unread(cramped, **HOG | {"n": 64}):
+        wait_for(lambda: cramped.metric("requests_waiting") > 128)  # there is room for some choices, but not for all
         response = cramped.http.post(COMPLETIONS, json=HOG)
         assert error(response, 429)["code"] == "queue_full"
         assert int(response.headers["retry-after"]) >= 1

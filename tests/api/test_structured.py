@@ -1,10 +1,9 @@
 import json
-import time
 
 import pytest
 
 from tests.api.calls import CHAT, COMPLETIONS, HELLO, TIERS, choice, complete, error
-from tests.engine.driving import Transcript, make_engine, request
+from tests.engine.driving import Transcript, make_engine, move, request
 from tests.serving import SHELL
 from tierserve.engine.grammar import GrammarError, Grammars
 from tierserve.model.vocabulary import read_vocabulary
@@ -33,17 +32,16 @@ def test_random_weights_write_what_the_schema_says(server, tier):
         assert answer["finish_reason"] == "stop"
 
 
-def test_a_schema_holds_across_a_change_of_tier(monkeypatch):
+def test_a_schema_holds_across_a_change_of_tier():
     engine = make_engine()
-    grammar = schema.Schemas(engine.model.vocabulary, 272).grammar(PET)
+    grammar = schema.Schemas(read_vocabulary(SHELL), 272).grammar(PET)
     fields = {"min_tier": 0, "budget": Budget(total=1000), "stop_ids": frozenset([256])}
     pet = request(b"The pet: ", 4, max_tokens=60, sampling=Sampling(grammar=grammar), **fields)
     engine.submit([pet])
     transcript = Transcript(engine)
     for _ in range(5):
         transcript.step()
-    clock = time.monotonic
-    monkeypatch.setattr(time, "monotonic", lambda: clock() + 1000)  # the budget is suddenly spent
+    move(engine, pet, 0)
     [answer] = transcript.finish([pet])
     assert answer.tokens[0].tier > answer.tokens[-1].tier
     assert list(json.loads(bytes(answer.ids[:-1]))) == ["name", "legs"]
