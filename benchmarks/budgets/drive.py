@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count, pairwise
-from math import inf
+from math import ceil, inf
 
 from benchmarks.budgets.simulator import Simulator
 from tierserve.bench.result import BUDGET_FIELDS, Result, Status
@@ -65,7 +65,8 @@ def drive(engine: Simulator, calls: Sequence[Call]) -> list[Result]:
             request = to_request(call, lineup, prompt, start + call.arrival)
             verdict = engine.submit([request])
             if isinstance(verdict, Refusal):
-                results[index] = Result(call=call, status="rejected", sent=call.arrival, latency=now - call.arrival)
+                waited, needed = now - call.arrival, ceil(1000 * verdict.needed) if verdict.cause == "budget" else None
+                results[index] = Result(call=call, status="rejected", sent=call.arrival, latency=waited, needed_ms=needed)
                 continue
             live[request.id] = _Progress(index, verdict[0].predicted)
             if call.abandon_after is not None:

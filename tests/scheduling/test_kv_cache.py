@@ -1,4 +1,11 @@
+from tests.scheduling.simulating import ladder_of
 from tierserve.scheduling.kv_cache import KVCache, Prefix
+
+
+def cache_of(frames):
+    """Its two lowest tiers take four and five frames for a block."""
+    ladder = ladder_of("shell")
+    return KVCache(ladder.lineup, ladder.kv_layout(frames), leases=2)
 
 
 def write(cache, token, tier, blocks=2):
@@ -16,7 +23,7 @@ def cached(cache, prefix):
 
 
 def test_eviction_takes_the_least_recent_first_and_its_shells_before_its_core():
-    cache = KVCache(pages=12, kv_heads=[2, 3], nested=True, slots=2, context=64)
+    cache = cache_of(frames=22)
     first, second = write(cache, 1, tier=1), write(cache, 2, tier=1)
     write(cache, 1, tier=1)
     write(cache, 3, tier=0, blocks=1)
@@ -24,7 +31,7 @@ def test_eviction_takes_the_least_recent_first_and_its_shells_before_its_core():
 
 
 def test_a_wider_writer_adds_only_its_shells_to_a_cached_core():
-    cache = KVCache(pages=12, kv_heads=[2, 3], nested=True, slots=2, context=64)
+    cache = cache_of(frames=20)
     write(cache, 1, tier=0)
     prefix = write(cache, 1, tier=1)
     write(cache, 2, tier=1)  # fits only if the core is held once

@@ -7,15 +7,17 @@ import numpy as np
 
 from tierserve.errors import InvalidRequest
 from tierserve.scheduling.budget import Budget
-from tierserve.scheduling.forecast import Forecast, State
+from tierserve.scheduling.forecast import Forecast
 from tierserve.scheduling.messages import Admission, Quote, Refusal, Request
-from tierserve.scheduling.router import RESEND_ALLOWANCE, Router
+from tierserve.scheduling.router import Router
 from tierserve.scheduling.sequence import Sequence
+from tierserve.scheduling.state import State
 from tierserve.scheduling.table import Flags
 
 QUOTED_TOKENS = 32  # in the prompt and in the answer of the request that `/v1/tiers` quotes for
 AS_FAST = 1.03  # rungs whose speeds are within this factor cannot be told apart
 LONGEST_RETRY = 1.0  # seconds
+RESEND_ALLOWANCE = 1.05  # on `needed`, since a request that is sent again meets a slightly different server
 
 
 class Admitter:
@@ -58,32 +60,29 @@ class Admitter:
             self._cover(sequence)
         router = Router(self._state, now)
         forecast = router.forecast
-        claims = [forecast.slots == slot for slot in slots]
-        new = np.logical_or.reduce(claims)
+        places = [forecast.place(slot) for slot in slots]
         rejecting, background = bool(table.promised[slots[0]]), first.priority > 0
         if background:  # it has no claim on the others' time, so it takes the tier of an idle server and stays there
-            for slot, mine in zip(slots, claims, strict=True):
-                tier = max(router.idle_tier(mine), int(table.allowed[:, slot].argmax()))
-                table.allowed[:, slot] = np.arange(len(table.allowed)) == tier
-                table.total[slot] = table.first_token[slot] = table.per_token[slot] = inf
+            for slot, place in zip(slots, places, strict=True):
+                table.tier[slot] = router.idle_tier(place)
+                table.drop_budget(slot)
             router = Router(self._state, now)
-            claims = [router.forecast.slots == slot for slot in slots]
-            new = np.logical_or.reduce(claims)
-        elif rejecting and (shortfall := router.shortfall(new)) is not None:
+            places = [router.forecast.place(slot) for slot in slots]
+        elif rejecting and (shortfall := router.shortfall(places)) is not None:
             return self._refusal(group, self._needed(slots, shortfall, now), now)
 
-        tiers, admissions = router.place(new), list[Admission]()
-        for sequence, mine in zip(group, claims, strict=True):
-            table.tier[sequence.slot] = tier = int(tiers[mine][0])
+        tiers, admissions = router.place(places), list[Admission]()
+        for sequence, place in zip(group, places, strict=True):
+            table.tier[sequence.slot] = tier = int(tiers[place])
             if not background:
-                sequence.degraded_below = router.idle_tier(mine)
+                sequence.degraded_below = router.idle_tier(place)
             if not (admissions and sequence.request.sampling.choice):  # the answers to one prompt end together
-                predicted = now - first.arrival + router.finish(tiers, mine)
+                predicted = now - first.arrival + router.finish(tiers, place)
             admissions.append(Admission(tier, predicted))
         if background and rejecting and predicted > first.budget.total:
             return self._refusal(group, predicted * RESEND_ALLOWANCE, now)
         if not background:
-            self._note_traffic(router.forecast, new, contended, now)
+            self._note_traffic(router.forecast, places, contended, now)
         return admissions
 
     def quotes(self, now: float) -> list[Quote]:
@@ -94,7 +93,7 @@ class Admitter:
         forecast = Forecast(self._state, now)
         table.free_slot(slot)
         cases = np.where(forecast.slots == slot, np.arange(len(table.allowed))[:, None], forecast.of.tier)
-        first, last = (forecast.need(cases, forecast.of.priority <= 0, steps)[:, -1] for steps in (1, tokens))
+        first, last = (forecast.side_by_side(cases, forecast.of.priority[None] <= 0, steps) for steps in (1, tokens))
         return list(map(Quote, first.tolist(), ((last - first) / (tokens - 1)).tolist()))
 
     def _cover(self, sequence: Sequence) -> None:
@@ -125,7 +124,7 @@ class Admitter:
             needed = max(waited + shortfall, needed) / (1 - cushion) * RESEND_ALLOWANCE
             table.total[slots] = needed
             router = Router(self._state, now)
-            shortfall = router.shortfall(np.isin(router.forecast.slots, slots))
+            shortfall = router.shortfall([router.forecast.place(slot) for slot in slots])
         return needed
 
     def _refusal(self, group: abc.Sequence[Sequence], needed: float, now: float) -> Refusal:
@@ -133,12 +132,12 @@ class Admitter:
         tier = int(self._state.table.allowed[:, group[0].slot].argmax())
         return Refusal("budget", tier, needed, min(needed, LONGEST_RETRY) if hopeful else None)
 
-    def _note_traffic(self, forecast: Forecast, new: Flags, contended: bool, now: float) -> None:
+    def _note_traffic(self, forecast: Forecast, places: list[int], contended: bool, now: float) -> None:
         """Only an arrival that meets another counts as load: a client that waits for each answer delays nobody."""
-        own, span, work = new & forecast.last, float(forecast.span[new].min()), np.zeros(len(forecast.of.allowed))
+        span, work = float(forecast.span[places[0]]), np.zeros(len(forecast.of.allowed))
         if contended and span < inf:
             reading, token, _ = forecast.options
-            allowed = forecast.of.allowed[:, own.argmax()]
+            allowed = forecast.of.allowed[:, places[0]]
             nearest = np.maximum(np.maximum.accumulate(allowed * np.arange(len(allowed))), allowed.argmax())
-            work = ((reading + token * forecast.tokens) @ own)[nearest]
+            work = (reading[:, places] + token[:, places] * forecast.tokens[places]).sum(1)[nearest]
         self._state.traffic.arrived(now, span, work)

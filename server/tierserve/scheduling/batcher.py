@@ -1,11 +1,12 @@
-"""Fills each step. The soonest claim leads, and later ones join as far as the slack of those before them allows."""
+"""Fills each step. The token that is due soonest leads, and other work joins as far as the claims' slack allows."""
 
 from functools import cached_property
 from math import inf
 
 import numpy as np
 
-from tierserve.scheduling.forecast import Forecast, State
+from tierserve.scheduling.forecast import Forecast
+from tierserve.scheduling.state import State
 from tierserve.scheduling.table import Flags, Floats, Ints
 
 
@@ -20,7 +21,7 @@ class Batcher:
     def fill(self, forecast: Forecast, longest: float) -> tuple[Ints, Ints]:
         """The slots of the step, and how many rows each gets. No prompt makes it longer than `longest`."""
         of = forecast.of
-        ready = forecast.first & of.running & (of.computed < of.length)
+        ready = of.running & (of.computed < of.length)
         foreground = ready & (of.priority <= 0)
         wanted = foreground if foreground.any() else ready
         step = _Filling(self, forecast, self._leader(forecast, wanted))
@@ -37,7 +38,7 @@ class Batcher:
         if len(self._served) > 1 and (others := wanted & (self._served[rungs] < self._served[rungs[leader]])).any():
             other = int(others.argmax())
             tier, costs = forecast.of.tier[other], self.state.costs
-            if costs.slowdown * (costs.prices.step[tier] + costs.prices.stream[tier]) <= forecast.lent[:other].min():
+            if costs.slowdown * (costs.prices.step[tier] + costs.prices.stream[tier]) <= forecast.lent.min(initial=inf):
                 return other
         return leader
 
@@ -51,7 +52,7 @@ class Batcher:
         claim = int(np.where(sitting, forecast.of.advanced_at, inf).argmin())
         turn = step if self.rungs[forecast.of.tier[claim]] == step.rung else _Filling(self, forecast, claim)
         overdue = forecast.now - forecast.of.advanced_at[claim] > policy.patience
-        spent = turn.squeeze_in(claim, self._credit if overdue else min(self._credit, forecast.slack.min()))
+        spent = turn.squeeze_in(claim, self._credit if overdue else min(self._credit, forecast.least_slack))
         self._credit -= spent
         return turn if spent else step
 
@@ -127,7 +128,9 @@ class _Filling:
             claim = int(waiting.argmax())
             tier = int(tiers[claim])
             seconds, others = self._widening(tier), tiers != tier
-            if not self._tiers or seconds <= self._allowance(self.forecast.ridden, self._added)[claim]:
+            if not self._tiers or seconds <= self._left(self.forecast.ridden)[
+                self.forecast.due < self.forecast.last_due[claim]
+            ].min(initial=inf):
                 self._tiers.add(tier)
                 self._added[claim] += seconds
                 self.seconds += seconds
@@ -136,11 +139,11 @@ class _Filling:
             waiting = waiting & others
         return wanted
 
-    def _allowance(self, spare: Floats, added: Floats) -> Floats:
-        """For each claim, the seconds that the tightest claim before it has left once all that is `added` is in."""
-        before = added.cumsum()
-        tightest = np.minimum.accumulate(spare + before) - before[-1]
-        return np.concatenate([[inf], tightest[:-1]])
+    def _left(self, spare: Floats) -> Floats:
+        """What each claim still has to spare, after the work in the step that its forecast does not count."""
+        added = self._added.cumsum()
+        left: Floats = spare - (added[-1] - added[self.forecast.last_counted])
+        return left
 
     def _take_in_order(self, wanted: Flags, row_seconds: Floats, longest: float, in_parts: bool = False) -> None:
         """Takes whole gaps until one does not fit, and then perhaps a part of that one."""
@@ -149,9 +152,9 @@ class _Filling:
         seconds = gaps * row_seconds
         so_far = seconds.cumsum()
         room = np.full(len(gaps), longest)
-        if self.forecast.live[0]:
-            spare = self.forecast.lent if in_parts else self.forecast.ridden
-            room = np.minimum(room, self._allowance(spare + so_far, self._added))
+        if (forecast := self.forecast).live:
+            left = self._left(forecast.lent if in_parts else forecast.ridden) + so_far[forecast.last_counted]
+            room = np.minimum.accumulate(np.concatenate([[longest], left]))[forecast.first_claim]
         room[self._leader] = longest if in_parts else inf
         fits = (so_far <= room) & (gaps.cumsum() <= self._free_rows) & (outputs <= self._free_outputs)
         stop = int((wanted & ~fits).argmax()) if (wanted & ~fits).any() else len(gaps)

@@ -60,18 +60,19 @@ class Prices:
             self.context[index] = fit.per_read * footprint.kv_values[tier.level] + self.pair[index]
             self._reading[index] = trunk * (curve[1:] - curve[1]) + fit.per_row * np.arange(len(curve) - 1)
             self.row[index] = self._reading[index, -1] / (len(curve) - 2)
+            self._reading[index] -= self.row[index] * np.arange(len(curve) - 1)  # what is left levels off
         self.step = self.own + self.shared.cumsum()  # of a step with that tier alone in it
 
     def token(self, tiers: Ints, context: Ints | Floats) -> Floats:
         """What one stream adds to a step."""
-        seconds: Floats = self.stream[tiers] + self.context[tiers] * context
+        seconds: Floats = self.stream.take(tiers) + self.context.take(tiers) * context
         return seconds
 
     def reading(self, tiers: Ints, rows: Ints, context: Ints) -> Floats:
         """What it adds to a stream's step to read `rows` more tokens, up to `context`."""
-        tabled = np.minimum(rows, self._reading.shape[1] - 1)
-        seconds: Floats = self._reading[tiers, tabled] + self.row[tiers] * (rows - tabled)
-        return seconds + self.pair[tiers] * rows * (context - rows / 2)
+        longest = self._reading.shape[1]
+        seconds: Floats = self._reading.take(tiers * longest + np.minimum(rows, longest - 1))
+        return seconds + rows * (self.row.take(tiers) + self.pair.take(tiers) * (context - rows * 0.5))
 
 
 class StepCosts:

@@ -11,12 +11,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tierserve.scheduling.forecast import State
 from tierserve.scheduling.lookup import Lookup
 from tierserve.scheduling.queues import Queues
 from tierserve.scheduling.sequence import Sequence
+from tierserve.scheduling.state import State
 from tierserve.scheduling.step import Runs
-from tierserve.scheduling.table import Columns, Ints
+from tierserve.scheduling.table import Columns, Floats, Ints
 
 Speculate = Literal["auto", "on", "off"]
 
@@ -127,13 +127,12 @@ class Drafter:
                 yield from self._offers(of, counts, rates, drafter, costs.seconds(work), reading)
 
     def _offers(
-        self, of: Columns, counts: Ints, rates: "np.ndarray", drafter: int | None, each: float, reading: float
+        self, of: Columns, counts: Ints, rates: Floats, drafter: int | None, each: float, reading: float
     ) -> abc.Iterator[_Offer]:
         """An offer for each depth, until more drafts stop paying. A draft takes `each`, after `reading` once."""
         costs, ones = self._state.costs, np.ones(len(counts), int)
         plain, best = costs.seconds(costs.work(of.tier, of.computed, ones, ones)), 0.0
-        left = np.where(of.open_ended, np.minimum(of.limit - of.length, self._state.traffic.likely_length), 0)
-        left = float(np.where(of.open_ended, left, of.limit - of.length).sum())
+        left = float(self._state.traffic.tokens_left(of).sum())
         for depth in range(1, int(counts.max()) + 1):
             rows = 1 + np.minimum(counts, depth)
             work = costs.work(of.tier, of.computed, rows, rows)

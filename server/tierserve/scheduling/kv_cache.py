@@ -23,7 +23,7 @@ Key = tuple[bytes, int]  # the digest of all tokens up to the block's end, and t
 
 class Group(NamedTuple):
     heads: slice
-    frames: int  # for one block
+    frames: slice  # among those of one block
     paging: Paging
 
 
@@ -39,14 +39,11 @@ class Lease:
     """One sequence's pages at one tier."""
 
     row: int  # of the page table
+    tier: int
     strips: dict[int, list[Strip]]  # by group, then block
     capacity: int = 0  # tokens
     published: int = 0  # tokens
     exact: bool = True  # no other precision has written to it, so others may reuse it
-
-    @property
-    def tier(self) -> int:
-        return max(self.strips)
 
 
 @dataclass(slots=True)
@@ -72,9 +69,11 @@ class KVCache:
         self._groups = list[Group]()
         for tier, within in zip(lineup.tiers, self._within, strict=True):
             below, paging = lineup.tiers[within[-2]].kv_heads if len(within) > 1 else 0, layout.pagings[tier.rung]
-            self._groups.append(Group(slice(below, tier.kv_heads), paging.frames_for(tier.kv_heads - below), paging))
-        self.block_frames = [sum(self._groups[group].frames for group in within) for within in self._within]  # by tier
+            frames = slice(paging.frames_for(below), paging.frames_for(tier.kv_heads))  # a supernet's frame is a page
+            self._groups.append(Group(slice(below, tier.kv_heads), frames, paging))
+        self.block_frames = [group.frames.stop for group in self._groups]  # by tier
         self.capacities = layout.frames // np.array(self.block_frames) * PAGE_TOKENS  # tokens of one sequence, by tier
+        self.least_capacity = int(self.capacities.min())
         heads = max(tier.kv_heads for tier in lineup.tiers)
         self._table = np.zeros((leases, heads, blocks_for(lineup.seq_len)), np.int32)
         self._free_rows = list(reversed(range(leases)))
@@ -108,7 +107,7 @@ class KVCache:
         shared = sum(len(strip.frames) for held in strips.values() for strip in held if strip.holders)
         if not self._free_rows or blocks_for(tokens) * self.block_frames[tier] - shared > self.available:
             return None
-        lease = Lease(self._free_rows.pop(), strips, reused, reused)
+        lease = Lease(self._free_rows.pop(), tier, strips, reused, reused)
         for group, held in strips.items():
             for strip in held:
                 self._hold(strip)
@@ -136,12 +135,12 @@ class KVCache:
                 if self._owners[frame] != tier:
                     self._owners[frame] = tier
                     self._stale.append(frame)
-        top = self._groups[tier]
+        heads, _, paging = self._groups[tier]
         for block in range(first, blocks):
-            frames, start = taken[(block - first) * each : (block - first + 1) * each], 0
-            self._table[lease.row, : top.heads.stop, block] = top.paging.pages(frames, top.heads.stop)
+            frames = taken[(block - first) * each : (block - first + 1) * each]
+            self._table[lease.row, : heads.stop, block] = paging.pages(frames, heads.stop)
             for group, held in lease.strips.items():
-                held.append(Strip(frames[start : (start := start + self._groups[group].frames)]))
+                held.append(Strip(frames[self._groups[group].frames]))
         lease.capacity = blocks * PAGE_TOKENS
         return True
 
@@ -161,6 +160,7 @@ class KVCache:
 
     def narrow(self, lease: Lease, tier: int) -> None:
         """Lets go of the groups above `tier`: shells before cores, and ends before starts, as they will be evicted."""
+        lease.tier = tier
         for group in sorted(lease.strips, reverse=True):
             if group > tier:
                 for strip in reversed(lease.strips.pop(group)):

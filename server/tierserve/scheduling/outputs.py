@@ -4,10 +4,10 @@ import numpy as np
 
 from tierserve.model.kv_layout import PAGE_TOKENS
 from tierserve.scheduling.drafting import Drafter
-from tierserve.scheduling.forecast import State
 from tierserve.scheduling.messages import Ending, EndReason, Prefill, Report, Token
 from tierserve.scheduling.queues import Queues
 from tierserve.scheduling.sequence import Sequence
+from tierserve.scheduling.state import State
 from tierserve.scheduling.step import Results, Step
 
 

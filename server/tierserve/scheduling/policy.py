@@ -8,11 +8,13 @@ class Policy:
     # The share of each budget that is never planned for, because a reply has yet to reach its client.
     cushion: float = 0.03
     # The margin on a forecast, in multiples of the machine's recent swings in speed.
-    safety: float = 2.0
+    safety: float = 3.0
     # A tier is entered with this much more room than it takes to stay, so that noise moves nobody.
     hysteresis: float = 0.1
     # The most changes of tier that one answer sees in a busy spell.
     moves: int = 4
+    # An answer's tokens fall due this many shared steps apart, which leaves time to read prompts in between.
+    pace: float = 1.5
     # The share of its slack that a request lends to later prompts. The rest is for requests that have yet to arrive.
     lending: float = 0.5
     # The share of the tightest recent budget that a step may take, since a new request waits for the step's end.

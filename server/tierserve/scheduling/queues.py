@@ -5,9 +5,9 @@ from operator import attrgetter
 
 from tierserve.model.kv_layout import PAGE_TOKENS
 from tierserve.model.lineup import Relation
-from tierserve.scheduling.forecast import State
 from tierserve.scheduling.kv_cache import Lease
 from tierserve.scheduling.sequence import Sequence
+from tierserve.scheduling.state import State
 
 RANK = attrgetter("rank")
 

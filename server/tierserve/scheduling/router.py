@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tierserve.scheduling.forecast import NEVER, Forecast, State
+from tierserve.scheduling.forecast import Forecast
+from tierserve.scheduling.state import State
 from tierserve.scheduling.table import Flags, Floats, Ints
 
-RESEND_ALLOWANCE = 1.05  # on `needed`, since a request that is sent again meets a slightly different server
 MOST_LOAD = 0.9  # beyond which a forecast is stretched no further
 
 
@@ -18,158 +18,144 @@ class Review(NamedTuple):
 
 
 class Router:
-    """The decisions on one forecast. It changes nothing itself."""
+    """The decisions on one forecast. It changes nothing itself. A request goes by its place in the forecast."""
 
     def __init__(self, state: State, now: float) -> None:
         self._state, self._now = state, now
         self.forecast = forecast = Forecast(state, now)
         of, (reading, _, step) = forecast.of, forecast.options
-        self._claims, self._levels = np.arange(len(forecast.slots)), np.arange(len(of.allowed))[:, None]
+        self._places, self._levels = np.arange(len(forecast.slots)), np.arange(len(of.allowed))[:, None]
         self._alone: Floats = reading + step * forecast.tokens  # to its last token, by tier
         # With the price of a move, the tier that a request is on may be quicker than any below it.
         self._fastest: Ints = np.where(of.allowed, self._alone, inf).argmin(0)
         self._load = state.traffic.load(now)
+        # A tier is worth its time only if those who arrive next can still have the tier below it.
+        self._load_below = np.concatenate([[0], self._load[:-1]])
 
     def review(self) -> Review:
         """Gives up the budgets that cannot be kept, moves down who must, and then moves up who can."""
-        forecast, of, moves = self.forecast, self.forecast.of, self._state.policy.moves
-        here = self._alone[of.tier, self._claims]
-        moved = np.where(self._now - of.moved_at < self._state.policy.patience, of.moves, 0)
-        # The rule against flapping: only an answer's first move may go part of the way down, and no climb is its last.
-        lower = (self._levels == of.tier) | ((self._levels < of.tier) & (self._alone < here) & (moved == 0))
-        fastest = np.where(moved < moves, self._fastest, of.tier)
-        cases = self._cases(lower, 1.0, fastest)
+        forecast, of, policy = self.forecast, self.forecast.of, self._state.policy
+        moved = np.where(self._now - of.moved_at < policy.patience, of.moves, 0)
+        # The rule against flapping: an answer's last move is a drop to its fastest tier, and so is any second drop.
+        quicker = (self._levels < of.tier) & (self._alone < self._alone[of.tier, self._places]) & (moved == 0)
+        fastest = np.where(moved < policy.moves, self._fastest, of.tier)
+        cases = self._cases(quicker | (self._levels == of.tier), 1.0, fastest)
         need = forecast.need(cases)
-        kept = self._keepable(cases[:1], need[0])
-        if not kept.all():
+        if not (kept := self._keepable(cases[:1], need[0])).all():
             need = forecast.need(cases, kept)
-        tiers = np.where(kept, self._highest(cases, need, 1.0, kept), fastest)
+        tiers = np.where(kept, self._highest(cases, need, 1.0, self._load_below, kept), fastest)
 
         reading, _, step = forecast.options
-        repays = reading - reading[of.tier, self._claims] <= step * forecast.tokens
-        higher = (self._levels > of.tier) & repays & (moved < moves - 1) & (tiers == of.tier) & kept
-        if (higher & of.allowed).any():
-            tiers = self._climb(higher, tiers, kept)
-        changed = (tiers != of.tier) & forecast.last
-        slots = forecast.slots
-        new_tiers = dict(zip(slots[changed].tolist(), tiers[changed].tolist(), strict=True))
-        return Review(new_tiers, slots[~kept & forecast.last].tolist())
+        repays = reading - reading[of.tier, self._places] <= step * forecast.tokens
+        higher = (self._levels > of.tier) & repays & (moved < policy.moves - 1) & (tiers == of.tier) & kept
+        tiers = self._climb(higher, tiers, self._load, kept)  # the burst has passed once others can have that tier too
+        slots, changed = forecast.slots, tiers != of.tier
+        return Review(dict(zip(slots[changed].tolist(), tiers[changed].tolist(), strict=True)), slots[~kept].tolist())
 
-    def place(self, new: Flags) -> Ints:
+    def place(self, new: list[int]) -> Ints:
         """Everyone's tiers once the new requests have climbed from their fastest as far as there is room."""
-        tiers = np.where(new, self._fastest, self.forecast.of.tier)
-        higher = (self._levels > tiers) & new & self.forecast.of.allowed
-        return self._climb(higher, tiers) if higher.any() else tiers
+        tiers, higher = self.forecast.of.tier.copy(), np.zeros_like(self.forecast.of.allowed)
+        tiers[new], higher[:, new] = self._fastest[new], self._levels > self._fastest[new]
+        return self._climb(higher, tiers, self._load_below)
 
-    def idle_tier(self, mine: Flags) -> int:
-        """What a request would get if it had the server to itself, for its whole budget, at the usual speed."""
-        forecast, state = self.forecast, self._state
-        of, (reading, _, step) = forecast.of, forecast.options
-        stretch = state.margin * (1 + state.policy.hysteresis) / max(state.costs.slowdown, 1)
-        whole = np.where(forecast.last, forecast.tokens + of.length - of.prompt, 1)[mine]
-        need = stretch * (reading[:, mine] * (of.computed[mine] == 0) + step[:, mine] * whole)
-        fits = (need <= (1 - state.policy.cushion) * forecast.span[mine]) & of.allowed[:, mine]
-        fits &= stretch * step[:, mine] <= of.per_token[mine]
-        return int(max(fits.all(1).nonzero()[0], default=0))
+    def idle_tier(self, place: int) -> int:
+        """What a request would get if it had the server to itself, at the machine's usual speed."""
+        state, of, (reading, _, step) = self._state, self.forecast.of, self.forecast.options
+        stretch = (
+            state.margin * (1 + state.policy.hysteresis) / (1 - state.policy.cushion) / max(state.costs.slowdown, 1)
+        )
+        written = int(of.length[place] - of.prompt[place])
+        each = stretch * step[:, place]
+        first = each + stretch * reading[:, place] * (not written)
+        fits = (first <= of.first_token[place]) & (each <= of.per_token[place]) & of.allowed[:, place]
+        fits &= first + each * (written + self.forecast.tokens[place] - 1) <= of.total[place]
+        return int(max(fits.nonzero()[0], default=of.allowed[:, place].argmax()))
 
-    def shortfall(self, new: Flags) -> float | None:
-        """None if the new requests can be promised. Otherwise, a time from now for which they could at least be."""
+    def shortfall(self, new: list[int]) -> float | None:
+        """None if the new requests can be promised. Otherwise, a time from now that they would need at the least."""
         forecast = self.forecast
         need = forecast.need(self._fastest[None])[0]
-        broken = self._broken(need) & (self._claims >= new.argmax())
-        paced = self._paces(1.0)[self._fastest, self._claims][new]
-        if not broken.any() and paced.all():
+        broken = self._broken(need)
+        broken[: forecast.first_claim[new].min()] = False
+        if not broken.any() and self._paces(1.0)[self._fastest[new], new].all():
             return None
-        # A later deadline must clear the last claim that it now pushes over, and then hold by itself.
-        own = (new & forecast.last).nonzero()[0][-1]
-        reserve = np.broadcast_to(forecast.reserve, need.shape)[own]
+        # A later deadline must be past the last claim that it now pushes over, and then hold by itself.
+        own = (forecast.owner == max(new)).nonzero()[0][-1]
         behind = max([own, *broken.nonzero()[0][-1:]])
-        return float(max((need[behind] + reserve) * self._state.margin, forecast.time[behind] * (behind > own)))
+        return float(
+            max((need[behind] + forecast.reserve[own]) * self._state.margin, forecast.due[behind] * (behind > own))
+        )
 
-    def finish(self, tiers: Ints, mine: Flags) -> float:
+    def finish(self, tiers: Ints, place: int) -> float:
         """When a request is likely to end, in seconds from now."""
-        forecast = self.forecast
-        own = (mine & forecast.last).nonzero()[0][-1]
-        beside = forecast.of.priority <= max(forecast.of.priority[own], 0)
-        together = forecast.need(tiers[None], beside, int(forecast.tokens[own]))[0, -1]
-        likely = together / (1 - min(self._load[0], MOST_LOAD))
-        if len(tiers) > 1 and forecast.live[own]:  # the others may use its slack, and no more
-            least = forecast.need(tiers[None])[0, own]
-            likely = max(min(likely, forecast.room[own] / self._state.margin), least)
+        forecast, of = self.forecast, self.forecast.of
+        beside = of.priority <= max(of.priority[place], 0)
+        counted = np.array([beside, forecast.last_due <= (due := forecast.last_due[place])])
+        likely, least = forecast.side_by_side(tiers[None], counted, int(forecast.tokens[place]))
+        likely /= 1 - min(self._load[tiers[place]], MOST_LOAD)
+        if due < inf:  # the others may use its slack, and no more
+            likely = max(min(likely, due / self._state.margin / (1 + self._state.policy.hysteresis)), least)
         return float(likely)
 
-    def _climb(self, higher: Flags, tiers: Ints, kept: Flags | None = None) -> Ints:
+    def _climb(self, higher: Flags, tiers: Ints, load: Floats, kept: Flags | None = None) -> Ints:
+        if not (higher & self.forecast.of.allowed).any():
+            return tiers
         caution = 1 + self._state.policy.hysteresis
         cases = self._cases(higher, caution, tiers)
-        return self._highest(cases, self.forecast.need(cases, kept), caution, kept)
+        return self._highest(cases, self.forecast.need(cases, kept), caution, load, kept)
 
     def _cases(self, choices: Flags, caution: float, otherwise: Ints) -> Ints:
         """Case c puts each request on the highest of its choices, up to tier c, that it could keep by itself."""
-        forecast = self.forecast
-        reading, _, step = forecast.options
-        alone = (reading + step * forecast.steps + forecast.reserve) * (self._state.margin * caution)
-        fits = (alone <= forecast.room) & self._paces(caution)
-        if not forecast.last.all():  # both of a request's claims must fit
-            failed = np.zeros((len(fits), forecast.slots.max() + 1), bool)
-            np.logical_or.at(failed, (slice(None), forecast.slots), ~fits)
-            fits = ~failed[:, forecast.slots]
-        cases: Ints = np.maximum.accumulate((choices & fits & forecast.of.allowed) * self._levels)
-        return np.maximum(cases, otherwise)
+        forecast, (reading, _, step) = self.forecast, self.forecast.options
+        alone = reading.take(forecast.owner, 1) + step.take(forecast.owner, 1) * forecast.steps + forecast.reserve
+        tiers, claims = (alone * (self._state.margin * caution) > forecast.room).nonzero()
+        fits = choices & forecast.of.allowed & self._paces(caution)
+        fits[tiers, forecast.owner[claims]] = False
+        return np.maximum(np.maximum.accumulate(fits * self._levels), otherwise)
 
     def _paces(self, caution: float) -> Flags:
-        """By tier and claim, whether a step is quick enough for the request's budget per token."""
-        state, forecast = self._state, self.forecast
-        quick: Flags = forecast.options[2] * (state.margin * caution) <= forecast.of.per_token * (
-            1 - state.policy.cushion
-        )
-        return quick
+        """By tier and request, whether a step is quick enough for the budget per token."""
+        stretch = self._state.margin * caution / (1 - self._state.policy.cushion)
+        return self.forecast.options[2] * stretch <= self.forecast.of.per_token
 
-    def _highest(self, cases: Ints, need: Floats, caution: float, kept: Flags | None) -> Ints:
-        """Gives each request the highest case that its own claims, and all later ones, can bear."""
+    def _highest(self, cases: Ints, need: Floats, caution: float, load: Floats, kept: Flags | None) -> Ints:
+        """Gives each request the highest case that every claim with its work in it can bear, beside that case's `load`."""
         forecast, state = self.forecast, self._state
-        # A tier is worth its time only if those who arrive next can still have the tier below it.
-        coming = np.concatenate([[0], self._load[:-1]])[:, None]
-        ahead = np.maximum(forecast.room, min(state.traffic.typical_span, NEVER))
-        room = np.minimum(forecast.room, ahead * (1 - coming))
-        holds = (need + forecast.reserve) * (state.margin * caution) <= room
+        left = 1 - load[:, None]
+        ahead = np.maximum(forecast.room, min(state.traffic.typical_span, state.policy.patience))
+        holds = (need + forecast.reserve) * (state.margin * caution) <= np.minimum(forecast.room, ahead * left)
         if kept is not None:
-            holds |= ~kept
-        level = np.minimum.accumulate((holds * self._levels).max(0)[::-1])[::-1]
-        if not forecast.last.all():  # a request goes by its first claim, which has the later ones behind it
-            by_slot = np.zeros(forecast.slots.max() + 1, int)
-            by_slot[forecast.slots[forecast.first]] = level[forecast.first]
-            level = by_slot[forecast.slots]
-        tiers: Ints = cases[level, self._claims]
+            holds |= ~kept[forecast.owner]
+        borne = (np.concatenate([holds, left > 0], 1) * self._levels).max(0)  # the last is for those with no claim
+        tiers: Ints = cases[np.minimum.accumulate(borne[::-1])[::-1][forecast.first_claim], self._places]
         return tiers
 
     def _broken(self, need: Floats) -> Flags:
         """The claims that are not met. A promise must be met with its margin and its reserve."""
         forecast, of = self.forecast, self.forecast.of
-        promised = (need + forecast.reserve) * self._state.margin > forecast.room
-        # A stream that is behind its pace may yet catch up, so only its last claim can be lost.
-        final = forecast.live & (forecast.last | (of.length == of.prompt))
-        broken: Flags = final & np.where(of.promised, promised, need > forecast.time)
+        promise = (need + forecast.reserve) * self._state.margin > forecast.room
+        # A stream that is behind its pace may yet catch up, so its next token is never a reason to give up.
+        final = forecast.on_last | (of.length == of.prompt)[forecast.owner]
+        broken: Flags = final & np.where(of.promised[forecast.owner], promise, need > forecast.due)
         return broken
 
     def _keepable(self, fastest: Ints, need: Floats) -> Flags:
-        """Keeps as many budgets as can be kept, by Moore's rule: where a claim fails, the largest up to it goes."""
-        forecast, of = self.forecast, self.forecast.of
-        kept, excused = np.ones(len(need), bool), np.zeros(len(need), bool)
-        reading, _, step = (seconds[fastest[0], self._claims] for seconds in forecast.options)
-        size = reading + step * forecast.steps
-        while (broken := self._broken(need) & kept & ~excused).any():
+        """Keeps as many budgets as it can, by Moore's rule: where a claim fails, the largest request in it goes."""
+        forecast, of, owner = self.forecast, self.forecast.of, self.forecast.owner
+        kept, excused = np.ones(len(self._places), bool), np.zeros(len(need), bool)
+        while (broken := self._broken(need) & kept[owner] & ~excused).any():
             claim = int(broken.argmax())
-            lost = broken & (size > forecast.time)  # even by themselves
-            if not lost.any():
-                promised = of.promised[: claim + 1]
-                candidates = kept[: claim + 1] & ~promised
-                if not candidates.any():
-                    # Promises give way to each other only when the time is really not there.
-                    excused[claim] = need[claim] <= forecast.time[claim]
-                    candidates = kept[: claim + 1] & ~excused[claim]
-                if len(among := candidates.nonzero()[0]):
-                    lost[among[np.lexsort((size[among], of.priority[among]))[-1]]] = True
-            if lost.any():
-                kept &= ~np.isin(forecast.slots, forecast.slots[lost])
-                need = forecast.need(fastest, kept)[0]
+            reading, _, step = (seconds[fastest[0], self._places] for seconds in forecast.options)
+            lost = owner[broken & (reading[owner] + step[owner] * forecast.steps > forecast.due)]  # even by themselves
+            if not len(lost):
+                counted = kept & (self._places <= forecast.last_counted[claim])
+                if (counted & ~of.promised).any():
+                    counted &= ~of.promised
+                elif need[claim] <= forecast.due[claim]:  # promises give way to each other only if they really must
+                    excused[claim] = True
+                    continue
+                among = counted.nonzero()[0]
+                lost = among[np.lexsort(((reading + step * forecast.tokens)[among], of.priority[among]))[-1:]]
+            kept[lost] = False
+            need = forecast.need(fastest, kept)[0]
         return kept

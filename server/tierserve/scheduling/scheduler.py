@@ -12,7 +12,7 @@ from tierserve.scheduling.admission import LONGEST_RETRY, Admitter
 from tierserve.scheduling.batcher import Batcher
 from tierserve.scheduling.costs import StepCosts
 from tierserve.scheduling.drafting import MAX_SEQUENCES, Drafter, Speculate
-from tierserve.scheduling.forecast import Forecast, State
+from tierserve.scheduling.forecast import Forecast
 from tierserve.scheduling.kv_cache import KVCache
 from tierserve.scheduling.messages import Admission, Load, Refusal, Request
 from tierserve.scheduling.outputs import Outputs
@@ -20,6 +20,7 @@ from tierserve.scheduling.policy import Policy
 from tierserve.scheduling.queues import Queues
 from tierserve.scheduling.router import Router
 from tierserve.scheduling.sequence import Sequence
+from tierserve.scheduling.state import State
 from tierserve.scheduling.step import Runs, Step
 from tierserve.scheduling.table import Ints, RequestTable
 from tierserve.scheduling.traffic import Traffic
@@ -50,7 +51,7 @@ class Scheduler:
         self.drafter = Drafter(limits.speculate, state, self.queues, limits.max_rows, limits.max_outputs)
         self.outputs = Outputs(state, self.queues, self.drafter)
         self._batcher = Batcher(state, limits.max_rows, limits.max_outputs)
-        self._steps, self._review_at = 0, inf
+        self._steps, self._reviewed_at, self._review_at = 0, -inf, inf
 
     def submit(self, requests: abc.Sequence[Request], now: float) -> list[Admission] | Refusal:
         """Admits all of the requests or none."""
@@ -63,7 +64,7 @@ class Scheduler:
         group = [Sequence.enter(request, table, self.state.lineup.vocab_size) for request in requests]
         for sequence, allowed in zip(group, choices, strict=True):
             slot, tiers = sequence.slot, allowed.nonzero()[0].tolist()
-            table.allowed[:, slot], table.tier[slot] = allowed, tiers[-1]
+            table.allowed[:, slot], table.tier[slot] = allowed, tiers[0]
             table.seen[tiers, slot] = [queues.cached_tokens(sequence, tier) for tier in tiers]
         verdict = self.admitter.admit(group, self.outputs.foreground > 0, now)
         if isinstance(verdict, Refusal):
@@ -76,7 +77,7 @@ class Scheduler:
             self.outputs.open(sequence)
             self._stop_climbs(sequence)
         if requests[0].budget:
-            self._review_at = min(self._review_at, now + self._review_interval * bool(len(queues.running) > 32))
+            self._review_at = min(self._review_at, self._reviewed_at + self._review_interval)
         return verdict
 
     def abort(self, request_id: int, answered: bool) -> None:
@@ -132,7 +133,7 @@ class Scheduler:
         return min(self.state.traffic.typical_span, policy.patience) / policy.reviews
 
     def _review(self, now: float) -> None:
-        table, self._review_at = self.table, inf
+        table, self._reviewed_at, self._review_at = self.table, now, inf
         if not len(table.unfinished()):
             return
         router = Router(self.state, now)
@@ -140,14 +141,12 @@ class Scheduler:
         for slot, tier in moves.items():
             sequence = self.queues.by_slot[slot]
             if table.open_ended[slot]:  # an answer that runs long would have moved on an idle server too
-                sequence.degraded_below = min(sequence.degraded_below, router.idle_tier(router.forecast.slots == slot))
+                sequence.degraded_below = min(sequence.degraded_below, router.idle_tier(router.forecast.place(slot)))
             self.move(sequence, tier, now)
-        for slot in given_up:  # it stays on its fastest tier, and runs in the time that the others leave
-            table.total[slot] = table.first_token[slot] = table.per_token[slot] = inf
-            table.allowed[:, slot] = np.arange(len(table.allowed)) == table.tier[slot]
-            table.promised[slot] = table.covered[slot] = 0
+        for slot in given_up:
+            table.drop_budget(slot)
             self.queues.rerank(self.queues.by_slot[slot])
-        if router.forecast.live[0] or (table.allowed.sum(0) > 1).any():
+        if router.forecast.live or (table.allowed.sum(0) > 1).any():
             self._review_at = now + self._review_interval
 
     def _stop_climbs(self, sequence: Sequence) -> None:
@@ -166,7 +165,7 @@ class Scheduler:
             slots, rows = self._batcher.fill(forecast, (cutoff - now) / 2)
 
         def slack() -> float:
-            return min(float((forecast or Forecast(self.state, now)).slack.min()), (cutoff - now) / 2)
+            return min((forecast or Forecast(self.state, now)).least_slack, (cutoff - now) / 2)
 
         known = not (table.sampled_in[slots] > self.outputs.recorded).any()
         if drafts := self.drafter.draft(slots, known, slack):

@@ -76,6 +76,12 @@ class RequestTable(Columns):
             array[:, slot] = 0
         self._free.append(slot)
 
+    def drop_budget(self, slot: int) -> None:
+        """The request stays on its tier from now on, and runs in the time that budgets leave."""
+        self.total[slot] = self.first_token[slot] = self.per_token[slot] = np.inf
+        self.promised[slot] = self.covered[slot] = self.allowed[:, slot] = 0
+        self.allowed[self.tier[slot], slot] = True
+
     def unfinished(self) -> Ints:
         """The slots of the requests that need another step."""
         return (self.length < self.limit).nonzero()[0]

@@ -6,7 +6,7 @@ from math import inf
 import numpy as np
 
 from tierserve.scheduling.policy import Policy
-from tierserve.scheduling.table import Floats
+from tierserve.scheduling.table import Columns, Floats, Ints
 
 FIRST_LENGTH = 256  # tokens, until answers have ended
 
@@ -32,6 +32,16 @@ class Traffic:
         window = min(self.typical_span, now - self._times.min() + 1e-6, self._policy.patience)
         load: Floats = (self._times > now - window) @ self._work / window
         return load
+
+    def tokens_left(self, of: Columns) -> Ints:
+        """What each request has yet to write. An answer past the likely length is taken to have a third to go."""
+        most = of.limit - of.length
+        if not of.open_ended.any():
+            return most
+        written = of.length - of.prompt
+        return np.where(
+            of.open_ended, np.minimum(most, np.maximum(self.likely_length - written, written // 2 + 1)), most
+        )
 
     def answered(self, tokens: int) -> None:
         self._lengths.append(tokens)

@@ -1,0 +1,35 @@
+"""What the parts of the scheduler share."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tierserve.model.lineup import Lineup, Relation
+from tierserve.scheduling.costs import StepCosts
+from tierserve.scheduling.kv_cache import KVCache
+from tierserve.scheduling.policy import Policy
+from tierserve.scheduling.table import Flags, RequestTable
+from tierserve.scheduling.traffic import Traffic
+
+
+@dataclass(frozen=True)
+class State:
+    """What the parts of the policy share."""
+
+    policy: Policy
+    lineup: Lineup
+    table: RequestTable
+    costs: StepCosts
+    traffic: Traffic
+    cache: KVCache
+    max_running: int
+
+    @cached_property
+    def keeps_kv(self) -> Flags:
+        """By the tier that a request is on, then the tier that it might move to."""
+        return np.array(self.lineup.relations) != Relation.APART
+
+    @property
+    def margin(self) -> float:
+        return 1 + self.policy.safety * self.costs.swing
