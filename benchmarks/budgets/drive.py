@@ -66,7 +66,9 @@ def drive(engine: Simulator, calls: Sequence[Call]) -> list[Result]:
             verdict = engine.submit([request])
             if isinstance(verdict, Refusal):
                 waited, needed = now - call.arrival, ceil(1000 * verdict.needed) if verdict.cause == "budget" else None
-                results[index] = Result(call=call, status="rejected", sent=call.arrival, latency=waited, needed_ms=needed)
+                results[index] = Result(
+                    call=call, status="rejected", sent=call.arrival, latency=waited, needed_ms=needed
+                )
                 continue
             live[request.id] = _Progress(index, verdict[0].predicted)
             if call.abandon_after is not None:

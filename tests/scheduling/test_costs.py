@@ -43,13 +43,14 @@ def test_real_steps_correct_costs_that_were_never_calibrated(costs):
 
 
 @pytest.mark.parametrize("family", ["shell", "matformer", "ladder"])
-@pytest.mark.parametrize(("rows", "streams"), [(1, 1), (1, 16), (5, 1), (200, 1)])
+@pytest.mark.parametrize(("rows", "streams"), [(1, 1), (1, 32), (5, 1), (200, 1)])
 def test_prices_add_up_to_the_fit(family, rows, streams):
     costs = simulator(family).costs
     prices = costs.prices
     for tier in range(len(prices.step)):
         tiers, context = np.array([tier]), np.array([100 + rows])
         each = prices.token(tiers, context) + prices.reading(tiers, np.array([rows - 1]), context)
+        each -= prices.saving(tiers, np.array([rows - 1]))
         wanted = costs.seconds(work_of(costs, *[(tier, 100, rows)] * streams))
         assert prices.step[tier] + streams * each[0] == pytest.approx(wanted, rel=0.01)
 

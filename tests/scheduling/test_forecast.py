@@ -18,20 +18,23 @@ from tierserve.scheduling.traffic import Traffic
 
 def slow_need(forecast, tiers, due):
     """`Forecast.need` for one case and one claim, request by request."""
-    reading, token = forecast.costs(tiers)
-    work, longest, densest = 0.0, np.zeros(len(forecast.of.allowed)), np.zeros(len(forecast.of.allowed))
-    for place in range(forecast.live):
-        first, last, tokens = forecast.next_due[place], forecast.last_due[place], forecast.tokens[place]
-        if last == inf:
-            last, tokens = first, 1
-        if first <= due:
-            share = 1 if last <= due else (due - first) / (last - first)
-            work += reading[place] + token[place] * (1 + (tokens - 1) * share)
-            longest[tiers[place]] = max(longest[tiers[place]], tokens)
-            densest[tiers[place]] = max(densest[tiers[place]], tokens / max(last, 1e-6))
-    steps, costs = np.minimum(longest, np.maximum(densest * due, 1)), forecast.state.costs
+    reading, saving, token = forecast.costs(tiers)
+    served, costs = forecast.state.lineup.tiers, forecast.state.costs
+    counted = [place for place in range(forecast.live) if forecast.next_due[place] <= due]
+    tokens = np.where(forecast.last_due < inf, forecast.tokens, 1)
+    steps = np.zeros(len(served))
+    for tier in set(tiers[counted]):
+        mine = [place for place in counted if tiers[place] == tier]
+        densest = max(tokens[place] / max(forecast.last_due[place], 1e-6) for place in mine)
+        steps[tier] = min(tokens[mine].max(), max(densest * due, 1))
+    work = reading[counted].sum() - saving[counted].max()
+    for rung in {tier.rung for tier in served}:
+        rides = max(steps[tier.index] for tier in served if tier.rung == rung)
+        mine = [place for place in counted if served[tiers[place]].rung == rung]
+        riding = sum(token[place] * (tokens[place] if forecast.last_due[place] <= due else rides) for place in mine)
+        work += min(riding, token[mine] @ tokens[mine])
     weights = sum(costs.prices.own[t] * steps[t] + costs.prices.shared[t] * steps[t:].max() for t in range(len(steps)))
-    return work + costs.slowdown * weights
+    return work + costs.slowdown * (weights + costs.prices.stall)
 
 
 @pytest.mark.parametrize("family", ["shell", "matformer", "ladder"])

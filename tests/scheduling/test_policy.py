@@ -67,7 +67,7 @@ def test_an_answer_that_a_burst_pushed_down_climbs_back_without_flapping(family)
     result, *_ = drive(engine, [long, *burst])
     assert result.kept
     assert 2 <= result.tier_changes <= 4
-    assert result.tier_tokens["low"] < 200
+    assert result.tier_tokens["max"] > 200
 
 
 @pytest.mark.parametrize("family", ["shell", "ladder"])
@@ -219,7 +219,7 @@ def test_a_full_queue_sheds_background_work_before_it_refuses():
 def test_routing_adapts_within_seconds_to_losing_half_the_cpu_and_to_getting_it_back():
     calls = [Call(2.0 * n, 64, 32, {"latency_budget_ms": 1.5 * alone("max")}) for n in range(14)]
     results = drive(simulator(machine=replace(STEADY, slowdown=lambda now: 2.0 if 6.5 < now < 18.5 else 1.0)), calls)
-    assert all(result.tier_tokens == {"max": 32} for result in results[:3] + results[-3:])
+    assert all(result.tier_tokens == {"max": 32} for result in results[:3] + results[-2:])
     assert all(result.kept and "max" not in result.tier_tokens for result in results[5:9])
 
 

@@ -17,7 +17,8 @@ from tierserve.scheduling.table import Flags
 QUOTED_TOKENS = 32  # in the prompt and in the answer of the request that `/v1/tiers` quotes for
 AS_FAST = 1.03  # rungs whose speeds are within this factor cannot be told apart
 LONGEST_RETRY = 1.0  # seconds
-RESEND_ALLOWANCE = 1.05  # on `needed`, since a request that is sent again meets a slightly different server
+# A request that is sent again meets a slightly different server, and may wait a little longer to be seen.
+RESEND_ALLOWANCE, RESEND_SECONDS = 1.05, 0.005
 
 
 class Admitter:
@@ -81,7 +82,7 @@ class Admitter:
             admissions.append(Admission(tier, predicted))
         if background and rejecting and predicted > first.budget.total:
             return self._refusal(group, predicted * RESEND_ALLOWANCE, now)
-        if not background:
+        if not (background or router.hopeless(places[0])):
             self._note_traffic(router.forecast, places, contended, now)
         return admissions
 
@@ -112,7 +113,7 @@ class Admitter:
         stretch = state.margin / (1 - state.policy.cushion) * min(state.costs.slowdown, 1)
         step = stretch * float((prices.step[tier] + prices.token(tier, prompt + tokens / 2))[0])
         unread = np.maximum(prompt - 1 - state.table.seen[tier, sequence.slot], 0)
-        first = step + stretch * float(prices.reading(tier, unread, prompt)[0])
+        first = step + stretch * float((prices.reading(tier, unread, prompt) - prices.saving(tier, unread))[0])
         return budget.met(first, first + step * max(tokens - 1, 0), tokens)
 
     def _needed(self, slots: list[int], shortfall: float | None, now: float) -> float:
@@ -121,7 +122,7 @@ class Admitter:
         table.first_token[slots] = table.per_token[slots] = inf
         waited, cushion = now - float(table.arrival[slots[0]]), self._state.policy.cushion
         while shortfall is not None:
-            needed = max(waited + shortfall, needed) / (1 - cushion) * RESEND_ALLOWANCE
+            needed = max(waited + RESEND_SECONDS + shortfall, needed) / (1 - cushion) * RESEND_ALLOWANCE
             table.total[slots] = needed
             router = Router(self._state, now)
             shortfall = router.shortfall([router.forecast.place(slot) for slot in slots])
@@ -136,8 +137,11 @@ class Admitter:
         """Only an arrival that meets another counts as load: a client that waits for each answer delays nobody."""
         span, work = float(forecast.span[places[0]]), np.zeros(len(forecast.of.allowed))
         if contended and span < inf:
-            reading, token, _ = forecast.options
+            prices, of, tiers = self._state.costs.prices, forecast.of, np.arange(len(work))[:, None]
+            length = of.length[places]
+            reading = prices.reading(tiers, np.maximum(length - 1 - of.seen[:, places], 0), length)
+            writing = prices.token(tiers, length) * forecast.tokens[places]
             allowed = forecast.of.allowed[:, places[0]]
             nearest = np.maximum(np.maximum.accumulate(allowed * np.arange(len(allowed))), allowed.argmax())
-            work = (reading[:, places] + token[:, places] * forecast.tokens[places]).sum(1)[nearest]
+            work = self._state.costs.slowdown * (reading[:, 0] + writing.sum(1))[nearest]
         self._state.traffic.arrived(now, span, work)

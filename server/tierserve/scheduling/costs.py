@@ -17,7 +17,7 @@ FIRST_SWING = 0.03  # until swings have been measured
 REFIT_EVERY = 32  # steps of a rung
 OUTLIER = 4.0  # one stalled step counts as no more than this many times its forecast...
 STALL = 0.05  # ...and this many seconds, which is longer than another process's time slice
-USUAL_BATCH = 16  # streams, between one and which a step's cost is taken to be a straight line
+USUAL_BATCH = 32  # streams, between one and which a step's cost is taken to be a straight line
 
 
 @dataclass(slots=True)
@@ -41,7 +41,7 @@ class Prices:
     def __init__(self, lineup: Lineup, fits: Sequence[CostFit]) -> None:
         count = len(lineup.tiers)
         self.own, self.shared, self.stream, self.context, self.pair, self.row = np.zeros((6, count))
-        self._reading = np.zeros((count, len(fits[0].curve) - 1))
+        self._saving = np.zeros((count, len(fits[0].curve) - 1))
         for tier in lineup.tiers:
             index, fit = tier.index, fits[tier.rung]
             footprint, curve = fit.footprint, np.array(fit.curve)
@@ -58,9 +58,10 @@ class Prices:
             self.stream[index] = fit.per_run + fit.per_output + fit.per_row + (trunk + readout) * rider
             self.pair[index] = fit.per_pair * footprint.kv_values[tier.level]
             self.context[index] = fit.per_read * footprint.kv_values[tier.level] + self.pair[index]
-            self._reading[index] = trunk * (curve[1:] - curve[1]) + fit.per_row * np.arange(len(curve) - 1)
-            self.row[index] = self._reading[index, -1] / (len(curve) - 2)
-            self._reading[index] -= self.row[index] * np.arange(len(curve) - 1)  # what is left levels off
+            slope = (curve[-1] - curve[1]) / (len(curve) - 2)
+            self.row[index] = fit.per_row + trunk * slope
+            self._saving[index] = trunk * (slope * np.arange(len(curve) - 1) - (curve[1:] - curve[1]))
+        self.stall = max(fit.per_stall for fit in fits)  # once, until a device's steps overlap
         self.step = self.own + self.shared.cumsum()  # of a step with that tier alone in it
 
     def token(self, tiers: Ints, context: Ints | Floats) -> Floats:
@@ -69,10 +70,14 @@ class Prices:
         return seconds
 
     def reading(self, tiers: Ints, rows: Ints, context: Ints) -> Floats:
-        """What it adds to a stream's step to read `rows` more tokens, up to `context`."""
-        longest = self._reading.shape[1]
-        seconds: Floats = self._reading.take(tiers * longest + np.minimum(rows, longest - 1))
-        return seconds + rows * (self.row.take(tiers) + self.pair.take(tiers) * (context - rows * 0.5))
+        """What it adds to a full step to read `rows` more tokens, up to `context`."""
+        seconds: Floats = rows * (self.row.take(tiers) + self.pair.take(tiers) * (context - rows * 0.5))
+        return seconds
+
+    def saving(self, tiers: Ints, rows: Ints) -> Floats:
+        """How much less that takes in a step of one stream, whose first rows are computed while it waits for memory."""
+        longest = self._saving.shape[1]
+        return self._saving.take(tiers * longest + np.minimum(rows, longest - 1))
 
 
 class StepCosts:

@@ -102,7 +102,7 @@ class Drafter:
         if not self._pause and not any(offer.drafter is not None for offer in offers):
             self._pause = PAUSE
             for acceptance in self.acceptance.values():  # old failures fade, so that it is tried again some day
-                acceptance.note(0, 0, MEMORY / 8)
+                acceptance.note(0, 0, MEMORY / 32)
         spare = slack() if offers else 0.0
         return max((offer for offer in offers if offer.risk <= spare), default=None, key=lambda offer: offer.gain)
 

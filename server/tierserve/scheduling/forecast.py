@@ -1,8 +1,8 @@
 """The one forecast, which admission, the choice of tiers and each step's plan all read.
 
-Every budget says when a request's next token is due, and its last; those in between fall due evenly. A *claim* is a
-deadline that must hold: the last token's, and the next one's if a budget names it. A claim *needs* the time of all the
-work that falls due before it, and what time it has beyond that is its *slack*.
+Every budget says when a request's next token is due, and its last. A *claim* is a deadline that must hold: the last
+token's, and the next one's if a budget names it. A claim *needs* the time of the requests whose next token falls due
+before it, and what time it has beyond that is its *slack*.
 """
 
 from functools import cached_property
@@ -32,10 +32,8 @@ class Forecast:
         next_due = np.minimum(named_due, self._paced(of, written, tokens, last_due))
 
         self.live = live = int(np.count_nonzero(next_due < inf))
-        if live == len(slots):
-            order = next_due.argsort()
-        else:  # with no deadline, a lower priority goes first, and then an earlier arrival
-            order = np.lexsort((of.arrival, of.priority, next_due))
+        # With no deadline, a lower priority goes first, and then an earlier arrival.
+        order = next_due.argsort() if live == len(slots) else np.lexsort((of.arrival, of.priority, next_due))
         self.slots: Ints = slots[order]
         self.of = of.select(order)
         self.tokens: Ints = tokens[order]  # that each has yet to write
@@ -57,19 +55,24 @@ class Forecast:
     def place(self, slot: int) -> int:
         return int((self.slots == slot).argmax())
 
-    def costs(self, tiers: Ints) -> tuple[Floats, Floats]:
-        """What it takes to read the tokens that a tier has not seen, and what each further token adds to a step."""
-        of, costs = self.of, self.state.costs
-        token = costs.slowdown * costs.prices.token(tiers, of.length + self.tokens / 2)
-        known = np.maximum(of.seen[tiers, np.arange(len(of.tier))], of.computed * self.state.keeps_kv[of.tier, tiers])
-        return costs.slowdown * costs.prices.reading(tiers, np.maximum(of.length - 1 - known, 0), of.length), token
+    def costs(self, tiers: Ints) -> tuple[Floats, Floats, Floats]:
+        """What it takes to read the tokens that a tier has not seen, and the saving on that in a step of its own.
+
+        The third is what each further token adds to a step.
+        """
+        of, slowdown, prices = self.of, self.state.costs.slowdown, self.state.costs.prices
+        seen = of.seen.take(tiers * len(of.tier) + np.arange(len(of.tier)))
+        known = np.maximum(seen, of.computed * self.state.keeps_kv.take(of.tier * len(of.seen) + tiers))
+        unread = np.maximum(of.length - 1 - known, 0)
+        reading, saving = prices.reading(tiers, unread, of.length), prices.saving(tiers, unread)
+        return slowdown * reading, slowdown * saving, slowdown * prices.token(tiers, of.length + self.tokens / 2)
 
     @cached_property
     def options(self) -> tuple[Floats, Floats, Floats]:
-        """By tier and request: the two `costs`, and the time of a step with that token alone."""
+        """By tier and request, with the server to itself: its reading, what a token adds to a step, and that step."""
         costs, tiers = self.state.costs, np.arange(len(self.of.allowed))[:, None]
-        reading, token = self.costs(tiers)
-        return reading, token, token + costs.slowdown * costs.prices.step[tiers]
+        reading, saving, token = self.costs(tiers)
+        return reading - saving, token, token + costs.slowdown * costs.prices.step[tiers]
 
     @cached_property
     def reserve(self) -> Floats:
@@ -107,35 +110,40 @@ class Forecast:
         """By case and claim, the time of the work that falls due before it, of the requests that are `kept`."""
         if not self.live:
             return np.zeros((len(tiers), 0))
-        reading, token = (seconds[:, : self.live] for seconds in self.costs(tiers))
-        first, last, rate, demand = self._timetable
+        reading, saving, token = (seconds[:, : self.live] for seconds in self.costs(tiers))
+        tiers, demand = tiers[:, : self.live], self._demand
         if kept is not None:
-            kept = kept[: self.live]
-            reading, token, demand = reading * kept, token * kept, demand * kept
-        # A request's work grows at a steady rate from its next token until its last, where the rate is taken off again.
-        rate = rate * token
-        begun = np.array([reading + token - rate * first, rate]).cumsum(-1).take(self.last_counted, -1)
-        ended = (np.array([rate * last, rate]).take(self.owner, -1) * self.on_last).cumsum(-1)
-        work = begun[0] + ended[0] + self.due * (begun[1] - ended[1])
-
-        # Streams share steps, so a tier's weights are read as often as its most demanding answer asks.
-        tiers = tiers[:, : self.live]
-        demand = demand[:, None, None] * (tiers[:, None] == np.arange(len(self.of.allowed))[:, None])
-        most = np.maximum.accumulate(demand, -1)
+            reading, saving, token, demand = (each * kept[: self.live] for each in (reading, saving, token, demand))
+        # Streams share steps, so a tier takes as many as its most demanding answer asks for.
+        on_tier = tiers[:, None] == np.arange(len(self.of.allowed))[:, None]
+        asked = demand[:, None, None] * on_tier
+        most = np.maximum.accumulate(asked, -1)
         if (shares := self._shares(tiers)) is not None:  # what cannot run side by side takes turns
-            most = np.maximum(most, (demand * shares[:, None]).cumsum(-1))
+            most = np.maximum(most, (asked * shares[:, None]).cumsum(-1))
         steps, steps_a_second = most.take(self.last_counted, -1)
-        return work + self._weights(np.minimum(steps, np.maximum(steps_a_second * self.due, 1)))
+        steps = np.minimum(steps, np.maximum(steps_a_second * self.due, 1))
+
+        # An answer that ends before the claim counts whole. One that ends later rides in each step of its rung.
+        ladder = self.state.lineup.tiers[-1].rung > 0
+        work = np.array([token, token * demand[0]])[:, :, None] * (on_tier if ladder else 1)
+        begun = work.cumsum(-1).take(self.last_counted, -1)
+        ended = (work.take(self.owner, -1) * self.on_last).cumsum(-1)
+        riders = (begun[0] - ended[0]) * (steps if ladder else steps.max(1, keepdims=True))
+        answers = np.minimum(ended[1] + riders, begun[1]).sum(1)
+        reading = reading.cumsum(-1) - np.maximum.accumulate(saving, -1)  # prompts share steps too
+        seconds: Floats = reading.take(self.last_counted, -1) + answers + self._weights(steps)
+        return seconds
 
     def side_by_side(self, tiers: Ints, counted: Flags, steps: int) -> Floats:
         """By case, the time in which its `counted` requests all read their prompts and take that many steps."""
-        reading, token = self.costs(tiers)
+        reading, saving, token = self.costs(tiers)
         tokens = np.minimum(self.tokens, steps) * counted
         demand = tokens[:, None] * (tiers[:, None] == np.arange(len(self.of.allowed))[:, None])
         passes = demand.max(-1, keepdims=True)
         if (shares := self._shares(tiers)) is not None:
             passes = np.maximum(passes, (demand * shares[:, None]).sum(-1, keepdims=True))
-        seconds: Floats = (reading * counted + token * tokens).sum(-1) + self._weights(passes)[:, 0]
+        seconds: Floats = (reading * counted + token * tokens).sum(-1) - (saving * counted).max(-1)
+        seconds += self._weights(passes)[:, 0]
         return seconds
 
     @cached_property
@@ -144,18 +152,17 @@ class Forecast:
         return need
 
     @cached_property
-    def _timetable(self) -> tuple[Floats, Floats, Floats, Floats]:
-        """By live request: its next and last tokens' times, the tokens a second between, and its demand for steps."""
-        first, ends = self.next_due[: self.live], self.last_due[: self.live] < inf
-        last, tokens = np.where(ends, self.last_due[: self.live], first), np.where(ends, self.tokens[: self.live], 1)
-        rate = (tokens - 1) / np.maximum(last - first, INSTANT)
+    def _demand(self) -> Floats:
+        """By live request: the tokens that its budget covers, and how many of them that makes a second."""
+        last = self.last_due[: self.live]
+        tokens = np.where(last < inf, self.tokens[: self.live], 1)
         demand: Floats = np.array([tokens, tokens / np.maximum(last, INSTANT)])
-        return first, last, rate, demand
+        return demand
 
     def _weights(self, passes: Floats) -> Floats:
         """The time to read the weights, from the steps that each tier takes, as [case, tier, claim]."""
         costs = self.state.costs
-        seconds: Floats = costs.prices.own @ passes
+        seconds: Floats = costs.prices.stall + costs.prices.own @ passes
         if costs.prices.shared[0]:
             for tier in reversed(range(passes.shape[1] - 1)):  # a tier's steps read the shared weights below it too
                 np.maximum(passes[:, tier], passes[:, tier + 1], out=passes[:, tier])

@@ -21,6 +21,8 @@ class Policy:
     step_share: float = 0.2
     # How many of the latest arrivals, and of the latest answers, stand for the traffic to come.
     memory: int = 128
+    # The share of a typical budget in which arrivals make a surge, so that a burst's first requests make way in time.
+    surge: float = 0.2
     # An answer of unknown length is planned to be as long as this share of the recent ones.
     length_quantile: float = 0.8
     # The share of the server's time that goes to whoever has sat out longest, so that nobody starves.

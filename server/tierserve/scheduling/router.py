@@ -9,8 +9,6 @@ from tierserve.scheduling.forecast import Forecast
 from tierserve.scheduling.state import State
 from tierserve.scheduling.table import Flags, Floats, Ints
 
-MOST_LOAD = 0.9  # beyond which a forecast is stretched no further
-
 
 class Review(NamedTuple):
     moves: dict[int, int]  # the new tier, by slot
@@ -36,7 +34,7 @@ class Router:
         """Gives up the budgets that cannot be kept, moves down who must, and then moves up who can."""
         forecast, of, policy = self.forecast, self.forecast.of, self._state.policy
         moved = np.where(self._now - of.moved_at < policy.patience, of.moves, 0)
-        # The rule against flapping: an answer's last move is a drop to its fastest tier, and so is any second drop.
+        # The rule against flapping: only an answer's first move may go part of the way, and its last is no climb.
         quicker = (self._levels < of.tier) & (self._alone < self._alone[of.tier, self._places]) & (moved == 0)
         fastest = np.where(moved < policy.moves, self._fastest, of.tier)
         cases = self._cases(quicker | (self._levels == of.tier), 1.0, fastest)
@@ -48,7 +46,9 @@ class Router:
         reading, _, step = forecast.options
         repays = reading - reading[of.tier, self._places] <= step * forecast.tokens
         higher = (self._levels > of.tier) & repays & (moved < policy.moves - 1) & (tiers == of.tier) & kept
-        tiers = self._climb(higher, tiers, self._load, kept)  # the burst has passed once others can have that tier too
+        # The burst has passed once those who arrive next could have that tier too.
+        climbed, highest = self._climb(higher, tiers, self._load, kept)
+        tiers = np.where((moved == 0) | (climbed == highest), climbed, tiers)
         slots, changed = forecast.slots, tiers != of.tier
         return Review(dict(zip(slots[changed].tolist(), tiers[changed].tolist(), strict=True)), slots[~kept].tolist())
 
@@ -56,7 +56,7 @@ class Router:
         """Everyone's tiers once the new requests have climbed from their fastest as far as there is room."""
         tiers, higher = self.forecast.of.tier.copy(), np.zeros_like(self.forecast.of.allowed)
         tiers[new], higher[:, new] = self._fastest[new], self._levels > self._fastest[new]
-        return self._climb(higher, tiers, self._load_below)
+        return self._climb(higher, tiers, self._load_below)[0]
 
     def idle_tier(self, place: int) -> int:
         """What a request would get if it had the server to itself, at the machine's usual speed."""
@@ -70,6 +70,10 @@ class Router:
         fits = (first <= of.first_token[place]) & (each <= of.per_token[place]) & of.allowed[:, place]
         fits &= first + each * (written + self.forecast.tokens[place] - 1) <= of.total[place]
         return int(max(fits.nonzero()[0], default=of.allowed[:, place].argmax()))
+
+    def hopeless(self, place: int) -> bool:
+        """Whether a new request would miss its total budget even with the server to itself."""
+        return bool(self._alone[self._fastest[place], place] > self.forecast.of.total[place])
 
     def shortfall(self, new: list[int]) -> float | None:
         """None if the new requests can be promised. Otherwise, a time from now that they would need at the least."""
@@ -92,17 +96,18 @@ class Router:
         beside = of.priority <= max(of.priority[place], 0)
         counted = np.array([beside, forecast.last_due <= (due := forecast.last_due[place])])
         likely, least = forecast.side_by_side(tiers[None], counted, int(forecast.tokens[place]))
-        likely /= 1 - min(self._load[tiers[place]], MOST_LOAD)
+        likely *= 1 + min(self._load[0], 1) / 2  # about half of what arrives meanwhile goes before it
         if due < inf:  # the others may use its slack, and no more
             likely = max(min(likely, due / self._state.margin / (1 + self._state.policy.hysteresis)), least)
         return float(likely)
 
-    def _climb(self, higher: Flags, tiers: Ints, load: Floats, kept: Flags | None = None) -> Ints:
+    def _climb(self, higher: Flags, tiers: Ints, load: Floats, kept: Flags | None = None) -> tuple[Ints, Ints]:
+        """The tiers to which there is room to climb, and those to which each request could climb by itself."""
         if not (higher & self.forecast.of.allowed).any():
-            return tiers
+            return tiers, tiers
         caution = 1 + self._state.policy.hysteresis
         cases = self._cases(higher, caution, tiers)
-        return self._highest(cases, self.forecast.need(cases, kept), caution, load, kept)
+        return self._highest(cases, self.forecast.need(cases, kept), caution, load, kept), cases[-1]
 
     def _cases(self, choices: Flags, caution: float, otherwise: Ints) -> Ints:
         """Case c puts each request on the highest of its choices, up to tier c, that it could keep by itself."""
@@ -119,7 +124,7 @@ class Router:
         return self.forecast.options[2] * stretch <= self.forecast.of.per_token
 
     def _highest(self, cases: Ints, need: Floats, caution: float, load: Floats, kept: Flags | None) -> Ints:
-        """Gives each request the highest case that every claim with its work in it can bear, beside that case's `load`."""
+        """Gives each request the highest case that all claims which count it can bear, beside that case's `load`."""
         forecast, state = self.forecast, self._state
         left = 1 - load[:, None]
         ahead = np.maximum(forecast.room, min(state.traffic.typical_span, state.policy.patience))
@@ -151,7 +156,8 @@ class Router:
                 counted = kept & (self._places <= forecast.last_counted[claim])
                 if (counted & ~of.promised).any():
                     counted &= ~of.promised
-                elif need[claim] <= forecast.due[claim]:  # promises give way to each other only if they really must
+                elif need[claim] - forecast.due[claim] <= (self._state.margin - 1) * forecast.claim_span[claim]:
+                    # Promises give way to each other only when no error of the forecast could save them.
                     excused[claim] = True
                     continue
                 among = counted.nonzero()[0]

@@ -28,10 +28,12 @@ class Traffic:
         self.shortest_span, self.typical_span = float(spans[0]), float(spans[spans.searchsorted(inf) // 2])
 
     def load(self, now: float) -> Floats:
-        """By tier, the share of the server that arrivals would take if the next span brings what the last one did."""
+        """By tier, the share of the server that arrivals take: over the last typical budget, or in a surge just now."""
         window = min(self.typical_span, now - self._times.min() + 1e-6, self._policy.patience)
         load: Floats = (self._times > now - window) @ self._work / window
-        return load
+        window *= self._policy.surge
+        surge = self._work[self._times > now - window]
+        return np.maximum(load, (surge.sum(0) - surge.max(0)) / window) if len(surge) > 1 else load  # one is chance
 
     def tokens_left(self, of: Columns) -> Ints:
         """What each request has yet to write. An answer past the likely length is taken to have a third to go."""
