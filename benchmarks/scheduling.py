@@ -1,4 +1,4 @@
-"""What the engine's Python costs a step on an H100's timeline, with all requests under budgets, as others come and go."""
+"""What the engine's Python costs a step on an H100's timeline, as requests with budgets come and go."""
 
 import argparse
 import json

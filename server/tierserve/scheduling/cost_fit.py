@@ -56,12 +56,13 @@ class CostFit:
         rows = np.arange(2 * max(max_rows, KNEES[-1]) + 1)
         self._basis = np.stack([rows > 0, *(np.maximum(rows - knee, 0) for knee in KNEES)], 1).astype(float)
         terms = len(self._units)
-        self._anchor = PRIOR_WEIGHT * np.column_stack([np.eye(terms), np.ones(terms)])
+        prior = np.array([1.0] * (terms - 2) + [0.0] * 2)  # a slow model is not timed at the last two knees
+        self._anchor = PRIOR_WEIGHT * np.column_stack([np.eye(terms), prior])
         self._recent = np.zeros_like(self._anchor)
         # As slices of a step's rows by tier, followed by its outputs by tier.
         self._parts = [(tiers.start, tiers.stop, weights) for tiers, weights in footprint.trunk]
         self._parts += [(self._levels + t.start, self._levels + t.stop, weights) for t, weights in footprint.readout]
-        self._adopt(np.ones(terms))
+        self._adopt(prior)
 
     def seconds(self, work: Work) -> float:
         below = list(accumulate(work.rows + work.outputs, initial=0))

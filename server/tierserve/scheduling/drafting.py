@@ -25,7 +25,7 @@ MAX_SEQUENCES = 16  # past this a step is bound by arithmetic, and drafts only a
 WORTHWHILE_GAIN = 1.05
 MEMORY = 48  # drafts over which acceptance is averaged; prose and code differ, so it is short
 PRIOR, PRIOR_WEIGHT = 0.7, 3.0  # a hopeful start, since a drafter must be tried to be measured
-PAUSE = 32  # steps after which lower tiers that were a loss are weighed again
+PAUSE = 16  # steps after which lower tiers that were a loss are weighed again
 
 
 @dataclass(slots=True)
@@ -98,11 +98,12 @@ class Drafter:
 
     def _best(self, offers: list[_Offer], slack: Callable[[], float]) -> _Offer | None:
         least = WORTHWHILE_GAIN if self._mode == "auto" else 0.0
-        offers = [offer for offer in offers if offer.gain > least]
-        if not self._pause and not any(offer.drafter is not None for offer in offers):
+        by_tiers = [offer.gain for offer in offers if offer.drafter is not None]
+        if by_tiers and max(by_tiers) <= least:
             self._pause = PAUSE
             for acceptance in self.acceptance.values():  # old failures fade, so that it is tried again some day
-                acceptance.note(0, 0, MEMORY / 32)
+                acceptance.note(0, 0, forgotten=1)
+        offers = [offer for offer in offers if offer.gain > least]
         spare = slack() if offers else 0.0
         return max((offer for offer in offers if offer.risk <= spare), default=None, key=lambda offer: offer.gain)
 
@@ -113,7 +114,7 @@ class Drafter:
             yield from self._offers(of, counts, np.array(rates), None, 0.0, 0.0)
 
     def _by_tiers(self, of: Columns, most: Ints) -> abc.Iterator[_Offer]:
-        self._pause = max(self._pause - 1, 0) if self._mode == "auto" else 0
+        self._pause = max(self._pause - 1, 0)
         costs = self._state.costs
         for drafter in range(0 if self._pause else of.tier.max()):
             counts = most * (of.tier > drafter)
