@@ -211,3 +211,13 @@ def test_calibration_orders_the_quotes_by_tier():
     per_token = [quote.per_token for quote in make_engine(calibrate=True).quotes()]
     assert per_token == sorted(per_token)
     assert 0 < per_token[0] < 1
+
+
+@pytest.mark.parametrize("outputs", [5, 6, 11, 16])
+@pytest.mark.parametrize("length", [1, 2, 9])
+@pytest.mark.parametrize("score_prompt", [False, True])
+def test_no_mix_of_scored_requests_asks_a_step_for_too_many_outputs(outputs, length, score_prompt):
+    fields = {"tier_logprobs": True, "score_prompt": score_prompt, "top_logprobs": 0}
+    requests = [request(PROMPT[n : n + length], 4 - n % 2, n % 4, **fields) for n in range(12)]
+    answers = run(make_engine(outputs=outputs, speculate="on"), requests)
+    assert [len(answer.tokens) for answer in answers] == [each.max_tokens for each in requests]

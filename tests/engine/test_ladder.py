@@ -153,3 +153,14 @@ def test_lower_rungs_cannot_be_read_from_a_higher_ones_pass(build):
     with pytest.raises(InvalidRequest, match="tier_logprobs"):
         engine.submit([request(PROMPT, 2, tier_logprobs=True)])
     assert len(run(engine, [request(PROMPT, 0, 2, tier_logprobs=True)])[0].tokens[0].score.by_tier) == 1
+
+
+@pytest.mark.parametrize("dtypes", [("bfloat16", "float32"), ("int8", "float32"), ("float32", "int8")], ids=str)
+def test_calibration_leaves_nothing_behind_that_another_rung_could_misread(build, dtypes):
+    rungs = [(1, dtypes[0]), (2, dtypes[1])]
+    engine = build(*rungs, calibrate=True)
+    for tier, rung in enumerate(rungs):
+        [got], [wanted] = (
+            run(each, [request(PROMPT[:3], t, top_logprobs=0)]) for each, t in ((engine, tier), (build(rung), 0))
+        )
+        assert written(got) == written(wanted)

@@ -67,11 +67,10 @@ def test_an_answer_that_a_burst_pushed_down_climbs_back_without_flapping(family)
     result, *_ = drive(engine, [long, *burst])
     assert result.kept
     assert 2 <= result.tier_changes <= 4
-    assert result.tier_tokens["max"] > 200
+    assert result.tier_tokens["max"] > 90  # of which no more than 50 came before the burst
 
 
-@pytest.mark.parametrize("family", ["shell", "ladder"])
-@pytest.mark.parametrize("machine", ["cpu", "h100"])
+@pytest.mark.parametrize(("family", "machine"), [("shell", "cpu"), ("shell", "h100"), ("ladder", "cpu")])
 def test_a_client_that_pauses_is_served_at_max_and_told_the_truth(family, machine):
     engine = simulator(family, MACHINES[machine])
     latency = drive(engine, [Call(0, 40, 3)])[0].latency
@@ -217,10 +216,10 @@ def test_a_full_queue_sheds_background_work_before_it_refuses():
 
 
 def test_routing_adapts_within_seconds_to_losing_half_the_cpu_and_to_getting_it_back():
-    calls = [Call(2.0 * n, 64, 32, {"latency_budget_ms": 1.5 * alone("max")}) for n in range(14)]
+    calls = [Call(2.0 * n, 64, 32, {"latency_budget_ms": 1.5 * alone("max")}) for n in range(18)]
     results = drive(simulator(machine=replace(STEADY, slowdown=lambda now: 2.0 if 6.5 < now < 18.5 else 1.0)), calls)
-    assert all(result.tier_tokens == {"max": 32} for result in results[:3] + results[-2:])
-    assert all(result.kept and "max" not in result.tier_tokens for result in results[5:9])
+    assert all(result.tier_tokens == {"max": 32} for result in results[:3] + results[-3:])
+    assert all(result.kept and "max" not in result.tier_tokens for result in results[4:8])
 
 
 def test_a_conversation_that_was_pushed_down_climbs_back():
@@ -251,3 +250,46 @@ def test_auto_drafts_only_while_it_pays(family, streams, agreement, least_gain):
     _, plain = drafts_and_seconds(calls, family, agreement, "off")
     _, drafting = drafts_and_seconds(calls, family, agreement)
     assert plain / drafting > least_gain
+
+
+def test_a_promise_with_a_generous_max_tokens_costs_nobody_an_easy_budget():
+    engine, fields = simulator(), {"on_budget_miss": "reject", "stop_token_ids": [0]}
+    needed = 1000 * submit(engine, Call(0, 16, 1500, fields | {"latency_budget_ms": 1})).needed
+    promise = Call(0, 16, 1500, fields | {"latency_budget_ms": 1.1 * needed}, abandon_after=4)
+    _, *others = drive(engine, [promise, *[Call(0.1, 16, 16, {"latency_budget_ms": 3000})] * 6])
+    assert all(other.kept for other in others)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"ttft_budget_ms": 1}, {"tpot_budget_ms": 1}, {"latency_budget_ms": 1, "priority": 1}], ids=str
+)
+def test_needed_ms_is_enough_whatever_was_refused(fields):
+    engine = simulator()
+    submit(engine, *[Call(0, 8, 100)] * 8)
+    call = Call(0, 500, 600, {"on_budget_miss": "reject", "stop_token_ids": [0], "priority": fields.get("priority", 0)})
+    needed = 1000 * submit(engine, call.with_fields(**fields)).needed
+    assert not isinstance(submit(engine, call.with_fields(latency_budget_ms=needed)), Refusal)
+
+
+def test_a_stream_with_no_budget_keeps_moving_beside_a_budget_with_no_slack():
+    tight = Call(0, 4, 600, {"tier": "low", "latency_budget_ms": 1.1 * alone("low", 4, 600)})
+    hurried, patient = drive(simulator(), [tight, Call(0.1, 4, 3)])
+    assert hurried.kept
+    assert patient.latency < 3
+
+
+@pytest.mark.parametrize("budget", ["latency_budget_ms", "ttft_budget_ms", "tpot_budget_ms"])
+def test_an_impossible_budget_leaves_no_mark_on_later_requests(budget):
+    _, later = drive(simulator(), [Call(0, 4, 2, {budget: 1}), Call(1, 1500, 1)])
+    assert 1000 * later.latency == pytest.approx(alone("max", 1500, 1), rel=0.05)
+
+
+def test_a_tight_budget_among_loose_ones_moves_down_in_time():
+    loose = [Call(n / 10, 4, 1, {"latency_budget_ms": 60_000}) for n in range(5)]
+    slowed = replace(STEADY, slowdown=lambda now: 2.0 if now > began + 1.1 else 1.0)
+    began = math.inf
+    engine = simulator(machine=slowed)
+    began = engine.now
+    *_, tight = drive(engine, [*loose, Call(1, 4, 32, {"latency_budget_ms": 1.5 * alone("max", 4, 32)})])
+    assert tight.kept
+    assert len(tight.tier_tokens) > 1

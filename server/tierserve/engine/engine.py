@@ -56,6 +56,7 @@ class Engine:
         self._began: float | None = None  # a step's price includes the caller's time since the last
         if config.calibrate:
             calibrate(self.costs, self.backends, self.lineup, self._rehearse(), clock)
+            self.scheduler.cache.forget_owners()
             self._skip_slow_rungs()
 
     @property

@@ -53,7 +53,7 @@ class Executor:
         owners, rows, positions = _outputs(step)
         tiers = runs.tiers[owners]
         outputs: list[Output] = []
-        if step.probing or runs.scored.any() or any(s.scored or s.edited for s in step.sequences):
+        if step.probing or np.count_nonzero(runs.scored) or any(s.scored or s.edited for s in step.sequences):
             sequences = [step.sequences[owner] for owner in owners.tolist()]
             outputs = list(zip(sequences, tiers.tolist(), positions.tolist(), strict=True))
         scoring = Scoring.needed(step, outputs, backend.setup.max_outputs)
@@ -124,6 +124,9 @@ class Executor:
 def _outputs(step: Step) -> tuple[Ints, Ints, Ints]:
     """For each output: its run, its row in the step, and the position that it predicts."""
     runs = step.runs
+    if runs.plain:
+        each = np.arange(len(runs.slots))
+        return each, each, runs.starts + 1
     counts, ends = runs.scored + runs.sampled, runs.starts + runs.lengths
     owners = np.repeat(np.arange(len(counts)), counts)
     from_end = counts.cumsum()[owners] - np.arange(1, len(owners) + 1)

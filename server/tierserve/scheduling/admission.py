@@ -70,7 +70,7 @@ class Admitter:
             router = Router(self._state, now)
             places = [router.forecast.place(slot) for slot in slots]
         elif rejecting and (shortfall := router.shortfall(places)) is not None:
-            return self._refusal(group, self._needed(slots, shortfall, now), now)
+            return self._refusal(group, self._needed(group, shortfall, now), now)
 
         tiers, admissions = router.place(places), list[Admission]()
         for sequence, place in zip(group, places, strict=True):
@@ -81,7 +81,9 @@ class Admitter:
                 predicted = now - first.arrival + router.finish(tiers, place)
             admissions.append(Admission(tier, predicted))
         if background and rejecting and predicted > first.budget.total:
-            return self._refusal(group, predicted * RESEND_ALLOWANCE, now)
+            tiers[places] = first.max_tier  # which a larger budget might bring
+            needed = now - first.arrival + RESEND_SECONDS + router.finish(tiers, places[-1])
+            return self._refusal(group, needed * RESEND_ALLOWANCE, now)
         if not (background or router.hopeless(places[0])):
             self._note_traffic(router.forecast, places, contended, now)
         return admissions
@@ -108,7 +110,7 @@ class Admitter:
 
     def _fits_when_idle(self, sequence: Sequence, budget: Budget) -> bool:
         state, request, prompt = self._state, sequence.request, np.array([sequence.prompt_length])
-        tier, prices = state.table.allowed[:, sequence.slot].argmax(keepdims=True), state.costs.prices
+        tier, prices = state.table.allowed[:, sequence.slot].argmax(0, keepdims=True), state.costs.prices
         tokens = min(request.max_tokens, state.traffic.likely_length) if request.unlimited else request.max_tokens
         stretch = state.margin / (1 - state.policy.cushion) * min(state.costs.slowdown, 1)
         step = stretch * float((prices.step[tier] + prices.token(tier, prompt + tokens / 2))[0])
@@ -116,10 +118,11 @@ class Admitter:
         first = step + stretch * float((prices.reading(tier, unread, prompt) - prices.saving(tier, unread))[0])
         return budget.met(first, first + step * max(tokens - 1, 0), tokens)
 
-    def _needed(self, slots: list[int], shortfall: float | None, now: float) -> float:
+    def _needed(self, group: abc.Sequence[Sequence], shortfall: float | None, now: float) -> float:
         """The least `latency_budget_ms` for which the same test passes. It overwrites the slots' budgets."""
-        table, needed = self._state.table, 0.0
+        table, slots, needed = self._state.table, [sequence.slot for sequence in group], 0.0
         table.first_token[slots] = table.per_token[slots] = inf
+        table.covered[slots] = table.limit[slots] * (table.open_ended[slots] & (not group[0].request.unlimited))
         waited, cushion = now - float(table.arrival[slots[0]]), self._state.policy.cushion
         while shortfall is not None:
             needed = max(waited + RESEND_SECONDS + shortfall, needed) / (1 - cushion) * RESEND_ALLOWANCE

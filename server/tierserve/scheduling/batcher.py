@@ -25,6 +25,7 @@ class Batcher:
         foreground = ready & (of.priority <= 0)
         wanted = foreground if foreground.any() else ready
         step = _Filling(self, forecast, self._leader(forecast, wanted))
+        longest = min(longest, self.state.policy.step_share * self.state.traffic.shortest_span(forecast.now))
         step.fill(wanted, longest)
         self._served[step.rung] += step.seconds
         np.maximum(self._served, self._served[step.rung] - 2 * step.seconds, out=self._served)
@@ -33,12 +34,14 @@ class Batcher:
         return forecast.slots[chosen], step.rows[chosen]
 
     def _leader(self, forecast: Forecast, wanted: Flags) -> int:
-        """The soonest claim, or the first on a rung that has had less time, if the claims before it can wait."""
+        """The soonest place, or the first on a rung that has had less time, if the claims before it can wait."""
         leader, rungs = int(wanted.argmax()), self.rungs[forecast.of.tier]
         if len(self._served) > 1 and (others := wanted & (self._served[rungs] < self._served[rungs[leader]])).any():
             other = int(others.argmax())
             tier, costs = forecast.of.tier[other], self.state.costs
-            if costs.slowdown * (costs.prices.step[tier] + costs.prices.stream[tier]) <= forecast.lent.min(initial=inf):
+            if costs.slowdown * (costs.prices.step[tier] + costs.prices.stream[tier]) <= forecast.spare_for_prompts.min(
+                initial=inf
+            ):
                 return other
         return leader
 
@@ -48,17 +51,16 @@ class Batcher:
         if not (sitting := ready & (step.rows == 0)).any():
             self._credit = 0.0
             return step
-        self._credit += policy.turn_share * step.seconds
-        claim = int(np.where(sitting, forecast.of.advanced_at, inf).argmin())
-        turn = step if self.rungs[forecast.of.tier[claim]] == step.rung else _Filling(self, forecast, claim)
-        overdue = forecast.now - forecast.of.advanced_at[claim] > policy.patience
-        spent = turn.squeeze_in(claim, self._credit if overdue else min(self._credit, forecast.least_slack))
+        self._credit += policy.turn_share * step.seconds  # it is spent as soon as it buys a turn, so turns are short
+        place = int(np.where(sitting, forecast.of.advanced_at, inf).argmin())
+        turn = step if self.rungs[forecast.of.tier[place]] == step.rung else _Filling(self, forecast, place)
+        spent = turn.squeeze_in(place, self._credit)
         self._credit -= spent
         return turn if spent else step
 
 
 class _Filling:
-    """A step as it fills up. Its arrays are by claim."""
+    """A step as it fills up. Its arrays are by request, in the forecast's order."""
 
     def __init__(self, batcher: Batcher, forecast: Forecast, leader: int) -> None:
         self.forecast, self._batcher, self._leader = forecast, batcher, leader
@@ -71,15 +73,16 @@ class _Filling:
         self._gap = of.length + of.drafted - of.computed
         self._decoding = (of.length - of.computed == 1) & (of.length > of.prompt)
         self._reads = 1 + of.all_tiers * batcher.levels[of.tier]  # outputs for each row that has any
-        self._added: Floats = np.zeros(len(of.tier))  # seconds that each claim adds to the step
-        self._single = costs.slowdown * float(costs.prices.step[of.tier[leader]] + costs.prices.stream[of.tier[leader]])
+        self._added: Floats = np.zeros(len(of.tier))  # seconds that each request adds to the step
+        self._single_step = costs.slowdown * float(
+            costs.prices.step[of.tier[leader]] + costs.prices.stream[of.tier[leader]]
+        )
 
     def fill(self, wanted: Flags, longest: float) -> None:
         forecast, state = self.forecast, self._batcher.state
         of = forecast.of
         # A step shorter than two single ones would spend most of its time on reading the weights.
-        longest = min(longest, state.policy.step_share * state.traffic.shortest_span)
-        longest = max(longest if of.priority[self._leader] <= 0 else 0, 2 * self._single)
+        longest = max(longest if of.priority[self._leader] <= 0 else 0, 2 * self._single_step)
         wanted = self._widen(wanted & (self._batcher.rungs[of.tier] == self.rung))
         prompts, answers = wanted & ~self._decoding, wanted & self._decoding
         if prompts[self._leader]:  # so that answers cannot take all of the rows and outputs
@@ -89,16 +92,16 @@ class _Filling:
         if prompts.any():
             self._take_in_order(prompts, self._row_seconds, longest, in_parts=True)
 
-    def squeeze_in(self, claim: int, seconds: float) -> float:
+    def squeeze_in(self, place: int, seconds: float) -> float:
         """Adds one more run, as long as `seconds` allows. Gives its cost, which is nothing if it does not fit."""
-        tier = int(self.forecast.of.tier[claim])
-        widening, row = self._widening(tier), self._row_seconds[claim]
+        tier = int(self.forecast.of.tier[place])
+        widening, row = self._widening(tier), self._row_seconds[place]
         # A prompt waits until its rows outweigh the weights that are read for them.
-        least = self._gap[claim] if self._decoding[claim] else min(self._gap[claim], int(widening / row) + 1)
-        rows = min(int(max(seconds - widening, 0) / row), self._most_rows(claim))
-        if rows < min(least, self._batcher.max_rows):
+        least = self._gap[place] if self._decoding[place] else min(self._gap[place], int(widening / row) + 1)
+        rows = min(int(max(seconds - widening, 0) / row), self._most_rows(place))
+        if rows < (least if self._decoding[place] else max(min(least, self._most_rows(place)), 1)):
             return 0.0
-        self._take(claim, rows)
+        self._take(place, rows)
         return float(widening + rows * row)
 
     @cached_property
@@ -108,7 +111,7 @@ class _Filling:
         return seconds
 
     @cached_property
-    def _quiet(self) -> Ints:
+    def _before_outputs(self) -> Ints:
         """The rows of each gap that come before its first output."""
         of = self.forecast.of
         return np.maximum(np.where(of.unscored < of.prompt - 1, of.unscored, of.length - 1) - of.computed, 0)
@@ -125,14 +128,14 @@ class _Filling:
         """Lets each further tier in if the claims before its first request can bear it. Gives who is left."""
         tiers, waiting = self.forecast.of.tier, wanted
         while waiting.any():
-            claim = int(waiting.argmax())
-            tier = int(tiers[claim])
+            place = int(waiting.argmax())
+            tier = int(tiers[place])
             seconds, others = self._widening(tier), tiers != tier
-            if not self._tiers or seconds <= self._left(self.forecast.ridden)[
-                self.forecast.due < self.forecast.last_due[claim]
+            if not self._tiers or seconds <= self._left(self.forecast.spare_for_answers)[
+                self.forecast.due < self.forecast.last_due[place]
             ].min(initial=inf):
                 self._tiers.add(tier)
-                self._added[claim] += seconds
+                self._added[place] += seconds
                 self.seconds += seconds
             else:
                 wanted = wanted & others
@@ -148,12 +151,17 @@ class _Filling:
     def _take_in_order(self, wanted: Flags, row_seconds: Floats, longest: float, in_parts: bool = False) -> None:
         """Takes whole gaps until one does not fit, and then perhaps a part of that one."""
         gaps = (self._gap - self.rows) * wanted
-        outputs = ((gaps - self._quiet if in_parts else gaps) * self._reads * wanted).cumsum()
+        outputs = (
+            (gaps - np.maximum(self._before_outputs - self.rows, 0) if in_parts else gaps) * self._reads * wanted
+        ).cumsum()
         seconds = gaps * row_seconds
         so_far = seconds.cumsum()
         room = np.full(len(gaps), longest)
         if (forecast := self.forecast).live:
-            left = self._left(forecast.lent if in_parts else forecast.ridden) + so_far[forecast.last_counted]
+            left = (
+                self._left(forecast.spare_for_prompts if in_parts else forecast.spare_for_answers)
+                + so_far[forecast.last_counted]
+            )
             room = np.minimum.accumulate(np.concatenate([[longest], left]))[forecast.first_claim]
         room[self._leader] = longest if in_parts else inf
         fits = (so_far <= room) & (gaps.cumsum() <= self._free_rows) & (outputs <= self._free_outputs)
@@ -170,16 +178,16 @@ class _Filling:
                 self._take(stop, rows)
                 self.seconds += rows * float(row_seconds[stop])
 
-    def _most_rows(self, claim: int) -> int:
-        done = int(self.rows[claim])
-        if not (done or self._free_outputs >= self._reads[claim]):
+    def _most_rows(self, place: int) -> int:
+        done = int(self.rows[place])
+        if not (done or self._free_outputs >= self._reads[place]):
             return 0
-        by_outputs = max(self._quiet[claim] - done, 0) + max(self._free_outputs, 0) // self._reads[claim]
-        return int(min(self._gap[claim] - done, self._free_rows, by_outputs))
+        by_outputs = max(self._before_outputs[place] - done, 0) + max(self._free_outputs, 0) // self._reads[place]
+        return int(min(self._gap[place] - done, self._free_rows, by_outputs))
 
-    def _take(self, claim: int, rows: int) -> None:
-        done = int(self.rows[claim])
-        outputs = max(done + rows - max(self._quiet[claim], done), 0) * self._reads[claim]
-        self.rows[claim] += rows
+    def _take(self, place: int, rows: int) -> None:
+        done = int(self.rows[place])
+        outputs = max(done + rows - max(self._before_outputs[place], done), 0) * self._reads[place]
+        self.rows[place] += rows
         self._free_rows -= rows
         self._free_outputs -= max(int(outputs), not done)  # outputs bound the runs too

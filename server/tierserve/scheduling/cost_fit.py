@@ -7,6 +7,7 @@ is the limit, and steep once arithmetic is. That function and the other terms ar
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from math import exp
 
 import numpy as np
 
@@ -82,7 +83,7 @@ class CostFit:
         self._adopt(_non_negative_fit(self._anchor))
 
     def refit(self, samples: Sequence[Sample]) -> None:
-        self._recent = self._recent * (1 - len(samples) / FIT_MEMORY) + self._equations(samples)
+        self._recent = self._recent * exp(-len(samples) / FIT_MEMORY) + self._equations(samples)
         self._adopt(_non_negative_fit(self._anchor + self._recent))
 
     def _equations(self, samples: Sequence[Sample]) -> Floats:

@@ -14,7 +14,8 @@ SPEED_MEMORY = 0.7  # seconds of steps over which the speed is averaged
 TREND_MEMORY = 15.0  # the same, for the speed that the fits leave out; a short one would hide their own errors
 IDLE_MEMORY = 5.0  # seconds without steps in which a slowdown is forgotten, or refusals would last for ever
 FIRST_SWING = 0.03  # until swings have been measured
-REFIT_EVERY = 32  # steps of a rung
+REFIT_EVERY = 32  # steps of a rung...
+REFIT_SECONDS = 0.2  # ...or as many times that as take this long, since a refit takes a millisecond
 OUTLIER = 4.0  # one stalled step counts as no more than this many times its forecast...
 STALL = 0.05  # ...and this many seconds, which is longer than another process's time slice
 USUAL_BATCH = 32  # streams, between one and which a step's cost is taken to be a straight line
@@ -59,7 +60,7 @@ class Prices:
             self.pair[index] = fit.per_pair * footprint.kv_values[tier.level]
             self.context[index] = fit.per_read * footprint.kv_values[tier.level] + self.pair[index]
             slope = (curve[-1] - curve[1]) / (len(curve) - 2)
-            self.row[index] = fit.per_row + trunk * slope
+            self.row[index] = max(fit.per_row + trunk * slope, 1e-9)  # a fit may find rows free
             self._saving[index] = trunk * (slope * np.arange(len(curve) - 1) - (curve[1:] - curve[1]))
         self.stall = max(fit.per_stall for fit in fits)  # once, until a device's steps overlap
         self.step = self.own + self.shared.cumsum()  # of a step with that tier alone in it
@@ -99,9 +100,10 @@ class StepCosts:
         """A step of these runs, which are all of one rung."""
         rung = self._lineup.tiers[tiers[0]].rung
         levels, count, values = self._levels[tiers], len(self.fits[rung].footprint.kv_values), self._kv_values[tiers]
-        rows, read_out = (np.bincount(levels, each, count).astype(int).tolist() for each in (lengths, outputs))
-        pairs = values @ (lengths * (starts + (lengths + 1) / 2))
-        return Work(rung, rows, read_out, len(tiers), float(values @ (starts + lengths)), float(pairs))
+        rows, read_out = ([*map(int, np.bincount(levels, each, count).tolist())] for each in (lengths, outputs))
+        ends = starts + lengths
+        pairs = float(values @ (lengths * (starts + ends + 1))) / 2
+        return Work(rung, rows, read_out, len(tiers), float(values @ ends), pairs)
 
     def seconds(self, work: Work) -> float:
         return self.fits[work.rung].seconds(work) * self._speed.value
@@ -123,7 +125,7 @@ class StepCosts:
         self._observed_at = now
         samples = self._samples[work.rung]
         samples.append((work, min(seconds, forecast * OUTLIER) / self._trend.value))
-        if len(samples) == REFIT_EVERY:
+        if len(samples) % REFIT_EVERY == 0 and sum(seconds for _, seconds in samples) > REFIT_SECONDS:
             self._refit(self.fits[work.rung], samples)
 
     def rest(self, now: float) -> None:

@@ -55,7 +55,7 @@ class Drafter:
         self._max_rows, self._most_checked = max_rows, min(max_rows, max_outputs)
         # By served tier and drafter. A lookup counts as the drafter -n, where n tokens matched.
         self.acceptance = defaultdict[tuple[int, int], Acceptance](Acceptance)
-        self.keen = False  # it would draft now, and so needs each step's tokens before the next is planned
+        self.wants_to_draft = False  # and so needs each step's tokens before the next is planned
         self._lookup = Lookup()
         self._tier = self._depth = self._pause = 0
 
@@ -63,25 +63,28 @@ class Drafter:
         self.acceptance[tier, sequence.drafter].note(accepted, accepted + rejected, accepted + rejected)
 
     def draft(self, slots: Ints, known: bool, slack: Callable[[], float]) -> Runs | None:
-        """Given the slots of the coming step, gives a drafting step to run first, or adds lookups, or does nothing.
+        """Given the answers of the coming step, gives a drafting step to run first, or adds lookups, or does nothing.
 
         `known` says whether all their tokens have been read back.
         """
-        self.keen = False
         if self._mode == "off" or len(slots) > MAX_SEQUENCES:
             return None
-        of = self._state.table.select(slots)
-        if not ((of.length - of.computed == 1) & (of.length > of.prompt)).all():
-            return None
         sequences = [self._queues.by_slot[slot] for slot in slots.tolist()]
+        found, begun = [], np.count_nonzero(self._state.table.drafted[slots])
+        if not begun:
+            found = [self._lookup.propose(sequence, MAX_DRAFTS) for sequence in sequences]
+            self._pause = max(self._pause - 1, 0)
+            if (self._pause or len(self._state.lineup.tiers) == 1) and not any(drafts for _, drafts in found):
+                return None
+        of = self._state.table.select(slots)
         # The most drafts for each: its last token needs none, and a step has only so many rows and outputs.
         reads = int((1 + of.all_tiers * of.tier).sum())
         most = np.minimum(of.limit - of.length - 1, min(self._most_checked // reads - 1, MAX_DRAFTS)) * ~of.stepwise
-        if not of.drafted.any():
-            found = [self._lookup.propose(sequence, count) for sequence, count in zip(sequences, most, strict=True)]
+        if not begun:
+            found = [(matched, drafts[: max(count, 0)]) for (matched, drafts), count in zip(found, most, strict=True)]
             offers = [*self._by_lookup(of, found), *self._by_tiers(of, most)]
             offer = self._best(offers, slack)
-            self.keen, self._depth = offer is not None, 0
+            self.wants_to_draft, self._depth = offer is not None, 0
             if offer is None or not known:
                 return None
             if offer.drafter is None:
@@ -90,8 +93,8 @@ class Drafter:
                     sequence.drafter, self._state.table.drafted[sequence.slot] = -matched, len(drafts[: offer.depth])
                 return None
             self._tier, self._depth = offer.drafter, offer.depth
-        self.keen = True
-        if of.drafted.max() >= self._depth:
+        self.wants_to_draft = True
+        if of.drafted.max() >= self._depth or not known:
             return None
         able = ((of.tier > self._tier) & (of.drafted < most)).nonzero()[0]
         return self._runs([sequences[index] for index in able])
@@ -114,7 +117,6 @@ class Drafter:
             yield from self._offers(of, counts, np.array(rates), None, 0.0, 0.0)
 
     def _by_tiers(self, of: Columns, most: Ints) -> abc.Iterator[_Offer]:
-        self._pause = max(self._pause - 1, 0)
         costs = self._state.costs
         for drafter in range(0 if self._pause else of.tier.max()):
             counts = most * (of.tier > drafter)
@@ -163,4 +165,7 @@ class Drafter:
             if length := min(end - start, free):
                 runs.append((slot, tier, start, length, 0, start + length == end, row))
                 sequence.drafter, free = tier, free - length
-        return Runs(*np.array(runs, int).T) if runs else None
+        if not runs:
+            return None
+        slots, tiers, starts, lengths, scored, sampled, page_rows = np.array(runs, int).T
+        return Runs(slots, tiers, starts, lengths, scored, sampled, page_rows)

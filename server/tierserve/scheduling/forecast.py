@@ -82,9 +82,10 @@ class Forecast:
             return np.zeros(len(self.due))
         likely, lowest = of.length + self.tokens, of.allowed.argmax(0)
         rest = np.maximum(of.covered - likely, 0)
-        step = costs.prices.step[lowest] + costs.prices.token(lowest, of.covered)[: self.live].sum()
+        token = costs.prices.token(lowest, of.covered) * (rest > 0)
+        writing = rest * costs.prices.step[lowest] + np.minimum(rest * token.sum(), rest @ token)  # all may run on
         moving = costs.prices.reading(lowest, likely, likely) * (rest > 0) * ~self.state.keeps_kv[of.tier, lowest]
-        seconds: Floats = costs.slowdown * (rest * step + moving)[self.owner] * self.on_last
+        seconds: Floats = costs.slowdown * (writing + moving)[self.owner] * self.on_last
         return seconds
 
     @cached_property
@@ -97,12 +98,12 @@ class Forecast:
         return float(self.slack.min(initial=inf))
 
     @cached_property
-    def ridden(self) -> Floats:
+    def spare_for_answers(self) -> Floats:
         """What each claim can give in one step to later answers. They gain by sharing its steps, so it is all."""
         return np.maximum(self.room - self._present_need, 0) / self.steps
 
     @cached_property
-    def lent(self) -> Floats:
+    def spare_for_prompts(self) -> Floats:
         """What each claim gives in one step to later prompts, and to other rungs."""
         return np.maximum(self.slack, 0) * self.state.policy.lending / self.steps
 

@@ -39,7 +39,7 @@ class Lease:
     """One sequence's pages at one tier."""
 
     row: int  # of the page table
-    tier: int
+    tier: int  # whose groups it holds; a move to another precision leaves it as it is
     strips: dict[int, list[Strip]]  # by group, then block
     capacity: int = 0  # tokens
     published: int = 0  # tokens
@@ -91,6 +91,11 @@ class KVCache:
         """The frames to zero before the next step, because another rung's bytes could read as NaN."""
         stale, self._stale = self._stale, []
         return stale
+
+    def forget_owners(self) -> None:
+        """For when frames were written with no lease, as calibration does."""
+        if self._owners:
+            self._owners = [-1] * self.frames
 
     def cached_tokens(self, prefix: Prefix, tier: int, limit: int) -> int:
         digests, groups = prefix.digests[1 : 1 + limit // PAGE_TOKENS], self._within[tier]

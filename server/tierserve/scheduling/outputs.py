@@ -41,19 +41,21 @@ class Outputs:
 
     def launched(self, step: Step, now: float) -> bool:
         """Advances the sequences before their samples are known. Says if another step can be planned so."""
-        table, (slots, tiers, starts, lengths, scored, sampled, _) = self._table, step.runs
+        table, (slots, tiers, starts, lengths, scored, sampled, _, plain) = self._table, step.runs
         table.advanced_at[slots] = now
         if step.drafting:
             table.seen[tiers, slots] = (starts + lengths) * ~self._state.keeps_kv[table.tier[slots], tiers]
             return False
-        plain = sampled <= 1  # the others have drafts, of which an unknown number will stand
-        table.computed[slots] = starts + lengths * plain
-        drawn = sampled == 1
-        writers = slots[drawn]
+        if plain:
+            table.computed[slots], writers, outputs = starts + 1, slots, np.arange(len(slots))
+        else:
+            table.computed[slots] = starts + lengths * (sampled <= 1)  # how many drafts will stand is not known
+            writers, outputs = slots[sampled == 1], ((scored + sampled).cumsum() - 1)[sampled == 1]
+            table.first_token_at[writers[table.length[writers] == table.prompt[writers]]] = now
         table.length[writers] += 1
-        table.sampled_in[writers], table.sampled_as[writers] = step.number, ((scored + sampled).cumsum() - 1)[drawn]
-        table.first_token_at[writers] = np.where(table.first_token_at[writers], table.first_token_at[writers], now)
-        return bool(plain.all() and not (self._drafter.keen or scored.any() or table.stepwise[slots].any()))
+        table.sampled_in[writers], table.sampled_as[writers] = step.number, outputs
+        awaited = not plain and (scored.any() or sampled.max() > 1)
+        return not (awaited or self._drafter.wants_to_draft or np.count_nonzero(table.stepwise[slots]))
 
     def record(self, step: Step, results: Results, now: float) -> None:
         runs, report, ids = step.runs, self.report, results.ids

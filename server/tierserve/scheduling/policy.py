@@ -1,4 +1,4 @@
-"""Every constant of the scheduling policy. docs/budgets.md states the policy, and what is lost without each."""
+"""The constants of the scheduling policy. docs/budgets.md states the policy, and what is lost without each."""
 
 from dataclasses import dataclass
 
@@ -27,7 +27,7 @@ class Policy:
     length_quantile: float = 0.8
     # The share of the server's time that goes to whoever has sat out longest, so that nobody starves.
     turn_share: float = 0.03
-    # How often tiers are reviewed in the span of a typical budget.
+    # How often tiers are reviewed in the span of the tightest recent budget.
     reviews: int = 32
-    # Seconds after which a request with no live budget ranks with the urgent ones, and a busy spell is over.
+    # Seconds that make a long time: past traffic and moves are forgotten, and a request with no budget grows urgent.
     patience: float = 30.0

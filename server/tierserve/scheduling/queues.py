@@ -55,7 +55,8 @@ class Queues:
         if not self.waiting:
             return
         table = self._table
-        reading = [self.by_slot[slot] for slot in (table.running & (table.computed < table.prompt)).nonzero()[0]]
+        unread = (table.running & (table.computed < table.prompt)).nonzero()[0]
+        reading = [self.by_slot[slot] for slot in unread.tolist()]
         readers = {sequence.prefix.digests[-1]: sequence for sequence in reading}
         live = ((table.total < float("inf")) | (table.first_token < float("inf"))).tolist()
         backlogged = False

@@ -44,7 +44,8 @@ class Router:
         tiers = np.where(kept, self._highest(cases, need, 1.0, self._load_below, kept), fastest)
 
         reading, _, step = forecast.options
-        repays = reading - reading[of.tier, self._places] <= step * forecast.tokens
+        # A climb repays if more of the extra time goes to better tokens than to reading the text again.
+        repays = reading - reading[of.tier, self._places] <= (step - step[of.tier, self._places]) * forecast.tokens
         higher = (self._levels > of.tier) & repays & (moved < policy.moves - 1) & (tiers == of.tier) & kept
         # The burst has passed once those who arrive next could have that tier too.
         climbed, highest = self._climb(higher, tiers, self._load, kept)
@@ -72,8 +73,10 @@ class Router:
         return int(max(fits.nonzero()[0], default=of.allowed[:, place].argmax()))
 
     def hopeless(self, place: int) -> bool:
-        """Whether a new request would miss its total budget even with the server to itself."""
-        return bool(self._alone[self._fastest[place], place] > self.forecast.of.total[place])
+        """Whether a new request would miss its budget even with the server to itself."""
+        of, (reading, _, step) = self.forecast.of, (each[self._fastest[place], place] for each in self.forecast.options)
+        last = self._alone[self._fastest[place], place]
+        return bool(last > of.total[place] or reading + step > of.first_token[place] or step > of.per_token[place])
 
     def shortfall(self, new: list[int]) -> float | None:
         """None if the new requests can be promised. Otherwise, a time from now that they would need at the least."""
@@ -131,8 +134,8 @@ class Router:
         holds = (need + forecast.reserve) * (state.margin * caution) <= np.minimum(forecast.room, ahead * left)
         if kept is not None:
             holds |= ~kept[forecast.owner]
-        borne = (np.concatenate([holds, left > 0], 1) * self._levels).max(0)  # the last is for those with no claim
-        tiers: Ints = cases[np.minimum.accumulate(borne[::-1])[::-1][forecast.first_claim], self._places]
+        highest = (np.concatenate([holds, left > 0], 1) * self._levels).max(0)  # the last is for those with no claim
+        tiers: Ints = cases[np.minimum.accumulate(highest[::-1])[::-1][forecast.first_claim], self._places]
         return tiers
 
     def _broken(self, need: Floats) -> Flags:
@@ -154,7 +157,10 @@ class Router:
             lost = owner[broken & (reading[owner] + step[owner] * forecast.steps > forecast.due)]  # even by themselves
             if not len(lost):
                 counted = kept & (self._places <= forecast.last_counted[claim])
-                if (counted & ~of.promised).any():
+                # Others give way to a promise's margin only if that restores it.
+                pressing = need[claim] > forecast.due[claim]
+                pressing = pressing or not self._broken(forecast.need(fastest, kept & of.promised)[0])[claim]
+                if pressing and (counted & ~of.promised).any():
                     counted &= ~of.promised
                 elif need[claim] - forecast.due[claim] <= (self._state.margin - 1) * forecast.claim_span[claim]:
                     # Promises give way to each other only when no error of the forecast could save them.

@@ -26,6 +26,8 @@ from tierserve.scheduling.table import Ints, RequestTable
 from tierserve.scheduling.traffic import Traffic
 
 PROBE_STEPS = 64  # one step in this many also reads the lower tiers out, which costs under 1%
+# `truncate` cuts an answer before a step that could end too late to reply in time.
+STEP_OVERRUN, REPLY = 1.5, 0.002  # times the step's forecast, and seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,14 +64,18 @@ class Scheduler:
             wait = now - min(sequence.request.arrival for sequence in queues.waiting or queues.running)
             return Refusal("queue_full", requests[0].max_tier, wait, min(wait, LONGEST_RETRY))
         group = [Sequence.enter(request, table, self.state.lineup.vocab_size) for request in requests]
-        for sequence, allowed in zip(group, choices, strict=True):
-            slot, tiers = sequence.slot, allowed.nonzero()[0].tolist()
-            table.allowed[:, slot], table.tier[slot] = allowed, tiers[0]
-            table.seen[tiers, slot] = [queues.cached_tokens(sequence, tier) for tier in tiers]
-        verdict = self.admitter.admit(group, self.outputs.foreground > 0, now)
+        verdict = None
+        try:
+            for sequence, allowed in zip(group, choices, strict=True):
+                slot, tiers = sequence.slot, allowed.nonzero()[0].tolist()
+                table.allowed[:, slot], table.tier[slot] = allowed, tiers[0]
+                table.seen[tiers, slot] = [queues.cached_tokens(sequence, tier) for tier in tiers]
+            verdict = self.admitter.admit(group, self.outputs.foreground > 0, now)
+        finally:
+            if not isinstance(verdict, list):
+                for sequence in group:
+                    table.free_slot(sequence.slot)
         if isinstance(verdict, Refusal):
-            for sequence in group:
-                table.free_slot(sequence.slot)
             return verdict
         for sequence in shed:
             self.outputs.end(sequence, "shed", "The queue is full, and background work gives way first.")
@@ -77,7 +83,9 @@ class Scheduler:
             self.outputs.open(sequence)
             self._stop_climbs(sequence)
         if requests[0].budget:
-            self._review_at = min(self._review_at, self._reviewed_at + self._review_interval)
+            budget, policy = requests[0].budget, self.state.policy
+            interval = min(self._review_interval(now), min(budget.total, budget.first_token) / policy.reviews)
+            self._review_at = min(self._review_at, self._reviewed_at + interval)
         return verdict
 
     def abort(self, request_id: int, answered: bool) -> None:
@@ -94,7 +102,7 @@ class Scheduler:
         """Chooses a step. The caller launches it, then tells `outputs`: `launched`, and later `record`."""
         if now >= self._review_at:
             self._review(now)
-        cutoff = min(map(self._cutoff, self.outputs.truncating), default=inf)
+        cutoff = min(map(_cutoff, self.outputs.truncating), default=inf)
         while True:
             self.queues.start_waiting(now)
             table = self.table
@@ -105,8 +113,8 @@ class Scheduler:
             if drafting or self._make_room(runs):
                 break
         work = self.state.costs.work(runs.tiers, runs.starts, runs.lengths, runs.scored + runs.sampled)
-        if cutoff < (end := now + self.state.margin * self.state.costs.seconds(work)):
-            for sequence in [sequence for sequence in self.outputs.truncating if self._cutoff(sequence) < end]:
+        if cutoff < (end := now + STEP_OVERRUN * self.state.costs.seconds(work)):
+            for sequence in [sequence for sequence in self.outputs.truncating if _cutoff(sequence) < end]:
                 self.outputs.end(sequence, "deadline")
             return None  # so that those endings do not wait for a step
         self._steps += 1
@@ -127,10 +135,9 @@ class Scheduler:
         running = np.bincount(self.table.tier[self.table.running], minlength=len(self.state.lineup.tiers))
         return Load(tuple(running.tolist()), len(self.queues.waiting), 1 - self.cache.available / self.cache.frames)
 
-    @property
-    def _review_interval(self) -> float:
+    def _review_interval(self, now: float) -> float:
         policy = self.state.policy
-        return min(self.state.traffic.typical_span, policy.patience) / policy.reviews
+        return min(self.state.traffic.shortest_span(now), policy.patience) / policy.reviews
 
     def _review(self, now: float) -> None:
         table, self._reviewed_at, self._review_at = self.table, now, inf
@@ -147,7 +154,7 @@ class Scheduler:
             table.drop_budget(slot)
             self.queues.rerank(self.queues.by_slot[slot])
         if router.forecast.live or (table.allowed.sum(0) > 1).any():
-            self._review_at = now + self._review_interval
+            self._review_at = now + self._review_interval(now)
 
     def _stop_climbs(self, sequence: Sequence) -> None:
         """`tier_logprobs` has a figure for every token at each tier that it lists, so such an answer cannot climb."""
@@ -157,30 +164,29 @@ class Scheduler:
     def _choose(self, ready: Ints, now: float, cutoff: float) -> tuple[Runs, bool]:
         """The runs of the next step, and whether they are a drafter's."""
         table, forecast = self.table, None
-        lone = len(ready) == 1 and table.length[ready[0]] - table.computed[ready[0]] == 1
-        if lone:  # the commonest step has nothing to decide
+        if len(ready) == 1 and table.length[ready[0]] - table.computed[ready[0]] == 1:  # there is nothing to decide
             slots, rows = ready, 1 + table.drafted[ready]
         else:
             forecast = Forecast(self.state, now)
             slots, rows = self._batcher.fill(forecast, (cutoff - now) / 2)
+            widest_first = (-table.tier[slots]).argsort(kind="stable")
+            slots, rows = slots[widest_first], rows[widest_first]
 
         def slack() -> float:
             return min((forecast or Forecast(self.state, now)).least_slack, (cutoff - now) / 2)
 
-        known = not (table.sampled_in[slots] > self.outputs.recorded).any()
+        starts, self.drafter.wants_to_draft = table.computed[slots], False
+        if np.count_nonzero(np.maximum(table.length[slots] - 1, table.prompt[slots]) - starts):
+            return self._runs(slots, starts, rows), False  # some have more to read than their answer's last token
+        known = not np.count_nonzero(table.sampled_in[slots] > self.outputs.recorded)
         if drafts := self.drafter.draft(slots, known, slack):
             return drafts, True
-        if self.drafter.keen:  # lookups may have added drafts
-            rows = 1 + table.drafted[slots]
-        return self._runs(slots, rows), False
+        drafted = table.drafted[slots]
+        rows, plain = 1 + drafted, not np.count_nonzero(drafted)
+        return Runs(slots, table.tier[slots], starts, rows, 0 * rows, rows, table.page_row[slots], plain), False
 
-    def _runs(self, slots: Ints, rows: Ints) -> Runs:
-        table = self.table
-        if len(slots) > 1:
-            widest_first = (-table.tier[slots]).argsort(kind="stable")
-            slots, rows = slots[widest_first], rows[widest_first]
-        starts, drafted = table.computed[slots], table.drafted[slots]
-        ends = starts + rows
+    def _runs(self, slots: Ints, starts: Ints, rows: Ints) -> Runs:
+        table, ends, drafted = self.table, starts + rows, self.table.drafted[slots]
         scored = np.maximum(np.minimum(ends, table.prompt[slots] - 1) - np.maximum(starts, table.unscored[slots]), 0)
         sampled = (ends == table.length[slots] + drafted) * (1 + drafted) * ~table.silent[slots]
         return Runs(slots, table.tier[slots], starts, rows, scored, sampled, table.page_row[slots])
@@ -196,13 +202,11 @@ class Scheduler:
         """The background work that must leave the queue for these to fit in it, or None if they cannot."""
         waiting = self.queues.waiting
         excess = len(waiting) + len(requests) - max(self._limits.max_queue, 1)
-        if len(requests) > 1:  # choices that find a place at once do not wait
-            excess -= max(min(self._limits.max_running - len(self.queues.running) - len(waiting), len(requests) - 1), 0)
         if excess <= 0 or not self.outputs.sequences:
             return []
         last = waiting[-excess:]
         return last if len(last) == excess and last[0].request.priority > max(requests[0].priority, 0) else None
 
-    def _cutoff(self, sequence: Sequence) -> float:
-        request = sequence.request
-        return request.arrival + request.budget.total * (1 - self.state.policy.cushion)
+
+def _cutoff(sequence: Sequence) -> float:
+    return sequence.request.arrival + sequence.request.budget.total - REPLY

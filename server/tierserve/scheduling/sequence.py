@@ -27,7 +27,7 @@ class Sequence:
     rank: tuple[int, float, int] = (0, 0.0, 0)  # who gets a place and pages first, and who is preempted last
     lease: Lease | None = None
     draft_lease: Lease | None = None  # of a drafter that cannot read its KV
-    drafter: int = 0  # who wrote its drafts
+    drafter: int = 0  # the tier that wrote its drafts, or -n if they were looked up after n matching tokens
     degraded_below: int = 0  # the tier that an idle server would give it
     reused: int = 0  # prompt tokens that came from the prefix cache
     prompt_scores: list[Score] = field(default_factory=list)

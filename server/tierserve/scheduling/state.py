@@ -15,8 +15,6 @@ from tierserve.scheduling.traffic import Traffic
 
 @dataclass(frozen=True)
 class State:
-    """What the parts of the policy share."""
-
     policy: Policy
     lineup: Lineup
     table: RequestTable
@@ -28,7 +26,7 @@ class State:
     @cached_property
     def keeps_kv(self) -> Flags:
         """By the tier that a request is on, then the tier that it might move to."""
-        return np.array(self.lineup.relations) != Relation.APART
+        return np.not_equal(self.lineup.relations, Relation.APART)
 
     @property
     def margin(self) -> float:

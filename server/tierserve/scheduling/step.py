@@ -19,6 +19,7 @@ class Runs(NamedTuple):
     scored: Ints  # of its rows, how many score the next prompt token
     sampled: Ints  # how many sample; they end the run, and the scored ones come just before
     page_rows: Ints
+    plain: bool = False  # each run is one row that samples, as in most steps, so there is less to work out
 
 
 @dataclass(slots=True)

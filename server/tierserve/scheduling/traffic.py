@@ -18,14 +18,17 @@ class Traffic:
         self._work = np.zeros((policy.memory, tiers))
         self._lengths = deque([FIRST_LENGTH], policy.memory)
         self.likely_length = FIRST_LENGTH
-        self.typical_span = self.shortest_span = inf  # of the recent budgets, in seconds
+        self.typical_span = inf  # of the recent budgets, in seconds
 
     def arrived(self, now: float, span: float, work: Floats | float) -> None:
         """Notes a request's budget, if it has a live one, and the seconds that it would take from others by tier."""
         place, self._count = self._count % len(self._times), self._count + 1
         self._times[place], self._spans[place], self._work[place] = now, span, work
         spans = np.sort(self._spans)
-        self.shortest_span, self.typical_span = float(spans[0]), float(spans[spans.searchsorted(inf) // 2])
+        self.typical_span = float(spans[spans.searchsorted(inf) // 2])
+
+    def shortest_span(self, now: float) -> float:
+        return float(self._spans.min(where=self._times > now - self._policy.patience, initial=inf))
 
     def load(self, now: float) -> Floats:
         """By tier, the share of the server that arrivals take: over the last typical budget, or in a surge just now."""
