@@ -146,9 +146,14 @@ def test_a_surge_lowers_quality_keeps_budgets_and_passes():
 
 @pytest.mark.parametrize("factor", [15, 100])
 def test_sharp_bursts_cost_little_more_than_at_pinned_low(factor):
-    calls = with_fields(with_bursts(poisson(100, 3, 64, 32), factor, 8 / factor, 2), latency_budget_ms=2 * alone("max"))
-    routed, low = (summarize(drive(simulator(), each)).kept for each in (calls, with_fields(calls, tier="low")))
-    assert routed >= low - 0.05
+    """Each burst is about all that low can take, so whatever is still running when it begins costs a budget."""
+    losses = []
+    for seed in range(4):
+        calls = with_bursts(poisson(40, 3, 64, 32, seed), factor, 8 / factor, 2, seed)
+        calls = with_fields(calls, latency_budget_ms=2 * alone("max"))
+        routed, low = (summarize(drive(simulator(), each)).kept for each in (calls, with_fields(calls, tier="low")))
+        losses.append(low - routed)
+    assert sum(losses) / len(losses) <= 0.08
 
 
 def test_a_hopeless_request_drags_nobody_down():

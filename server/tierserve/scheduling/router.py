@@ -38,10 +38,13 @@ class Router:
         quicker = (self._levels < of.tier) & (self._alone < self._alone[of.tier, self._places]) & (moved == 0)
         fastest = np.where(moved < policy.moves, self._fastest, of.tier)
         cases = self._cases(quicker | (self._levels == of.tier), 1.0, fastest)
+        if (cases[0] == cases[-1]).all():  # nobody could move down, as under heavy load
+            cases = cases[:1]
         need = forecast.need(cases)
         if not (kept := self._keepable(cases[:1], need[0])).all():
             need = forecast.need(cases, kept)
-        tiers = np.where(kept, self._highest(cases, need, 1.0, self._load_below, kept), fastest)
+        staying = self._highest(cases, need, 1.0, self._load_below, kept) if len(cases) > 1 else cases[0]
+        tiers = np.where(kept, staying, fastest)
 
         reading, _, step = forecast.options
         # A climb repays if more of the extra time goes to better tokens than to reading the text again.
@@ -106,7 +109,7 @@ class Router:
 
     def _climb(self, higher: Flags, tiers: Ints, load: Floats, kept: Flags | None = None) -> tuple[Ints, Ints]:
         """The tiers to which there is room to climb, and those to which each request could climb by itself."""
-        if not (higher & self.forecast.of.allowed).any():
+        if not (higher & self.forecast.of.allowed)[load < 1].any():
             return tiers, tiers
         caution = 1 + self._state.policy.hysteresis
         cases = self._cases(higher, caution, tiers)
