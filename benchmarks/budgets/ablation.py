@@ -91,16 +91,31 @@ TRIALS = (
     Trial("cushion", 0, "Promises kept in a flood", flood, kept),
     Trial("safety", 0, "Promises kept in a flood, on a noisy machine", flood, kept, "noisy cpu"),
     Trial("hysteresis", 0, "Mean changes of tier, on a noisy machine", lambda: traffic(0.7), changes, "noisy cpu"),
-    Trial("moves", 99, "Most changes in a long answer", lambda: traffic(1.5, 40, outputs=1), most_changes, "halving cpu"),
+    Trial(
+        "moves", 99, "Most changes in a long answer", lambda: traffic(1.5, 40, outputs=1), most_changes, "halving cpu"
+    ),
     Trial("pace", 0, "Budgets kept just past the limit", lambda: traffic(7, 400), kept),
     Trial("lending", 1, "Budgets kept beside long prompts", beside_long_prompts, kept, "noisy cpu"),
     Trial("step_share", inf, "Budgets kept beside long prompts", beside_long_prompts, kept),
     Trial("memory", 2, "Budgets kept near the limit", lambda: traffic(5, 400), kept),
     Trial("surge", 1, "Budgets kept in bursts", lambda: bursty(traffic(1, 60), 24), kept),
     Trial("length_quantile", 0, "Budgets kept with no `max_tokens`", unknown_lengths, kept, ladder=True),
-    Trial("turn_share", 0, "Wait of background work", lambda: merge(traffic(7, 400), [Call(1, 8, 2, {"priority": 1})]), wait),
+    Trial(
+        "turn_share",
+        0,
+        "Wait of background work",
+        lambda: merge(traffic(7, 400), [Call(1, 8, 2, {"priority": 1})]),
+        wait,
+    ),
     Trial("reviews", 1, "Budgets kept when the speed halves", lambda: traffic(1.5), kept, "halving cpu"),
-    Trial("patience", 3600, "Wait for a place, with no budget", lambda: merge(traffic(5, 1000), [Call(5, 8, 2)]), wait, max_running=2),
+    Trial(
+        "patience",
+        3600,
+        "Wait for a place, with no budget",
+        lambda: merge(traffic(5, 1000), [Call(5, 8, 2)]),
+        wait,
+        max_running=2,
+    ),
 )
 
 
