@@ -15,3 +15,14 @@ class InvalidRequest(TierserveError, ValueError):
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+
+
+class UnknownModel(InvalidRequest):
+    """The request names a model that is not the one served."""
+
+
+class ContextLengthExceeded(InvalidRequest):
+    """Clients trim their history, or fall back to another model, when they see this message's first words."""
+
+    def __init__(self, context: int, details: str, param: str) -> None:
+        super().__init__(f"This model's maximum context length is {context} tokens. {details}", param)
