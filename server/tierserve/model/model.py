@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -23,10 +23,14 @@ class Vocabulary:
     chat_template: str | None = None
     bos_token: str | None = None
     eos_token: str | None = None
+    tool_template: str | None = None  # takes the chat template's place when there are tools
+    other_tokens: Mapping[str, str] = field(default_factory=dict, hash=False)  # such as pad_token, for templates
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict, hash=False)  # by the request's field names
+    unapplied_settings: tuple[str, ...] = ()  # in generation_config.json, and would change the text in transformers
 
     @cached_property  # the library may build its whole table to count it
     def size(self) -> int:
-        """How many ids decode to text. A model may have more logits than this."""
+        """How many ids decode to text. A model may have more logits, or lack the last added tokens."""
         return self.tokenizer.get_vocab_size()
 
 

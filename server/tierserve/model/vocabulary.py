@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 
 from tierserve.errors import ModelError
 from tierserve.model.files import HUB_CONFIG_FILE, read_json
+from tierserve.model.generation import sampling_defaults, unapplied_settings
 from tierserve.model.model import Vocabulary
 
 TOKENIZER_FILE = "tokenizer.json"
@@ -33,13 +34,23 @@ def read_vocabulary(path: Path) -> Vocabulary:
         read_json(folder / name) if (folder / name).exists() else {}
         for name in (SETTINGS_FILE, GENERATION_FILE, HUB_CONFIG_FILE)
     )
+    defaults, unapplied = sampling_defaults(generation), unapplied_settings(generation)
     generation = config | generation
     bos_token = _token(settings.get("bos_token"))
     usual = (token for token in USUAL_EOS_TOKENS if tokenizer.token_to_id(token) is not None)
     eos_token = _token(settings.get("eos_token")) or next(usual, None)
     eos_ids = _ids(tokenizer, generation.get("eos_token_id"), eos_token)
     start_id = (*_ids(tokenizer, generation.get("bos_token_id"), bos_token), *eos_ids, 0)[0]
-    return Vocabulary(tokenizer, eos_ids, start_id, _template(folder, settings), bos_token, eos_token)
+    return Vocabulary(
+        tokenizer,
+        eos_ids,
+        start_id,
+        _template(folder, settings),
+        bos_token,
+        eos_token,
+        sampling_defaults=defaults,
+        unapplied_settings=unapplied,
+    )
 
 
 def vocabulary_files(vocabulary: Vocabulary) -> dict[str, str | dict[str, Any] | None]:

@@ -1,16 +1,19 @@
 """From a conversation to a prompt, by the model's chat template."""
 
-import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
-from typing import Any, NoReturn
-
-from jinja2 import Template, TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from functools import cache, partial
+from typing import Any
 
 from tierserve.errors import InvalidRequest
 from tierserve.model.model import Vocabulary
+from tierserve.text.codec import Codec
+from tierserve.text.control import LiteralEncoder, control_tokens
+from tierserve.text.jinja import compile_template
+from tierserve.text.masking import Masks
+from tierserve.text.prompt import Prompt, readable_end
+
+Objects = Sequence[Mapping[str, Any]]
 
 PLAIN_TEMPLATE = (
     "{{ bos_token }}"
@@ -18,36 +21,133 @@ PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 PLAIN_STOP = "\nUser:"  # a base model would go on to write the other side's turn
+THINKING_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]")
+CALL_TAGS = ("<tool_call>", "</tool_call>")
+# Put after a message that is to be continued. The space shows whether the template trims.
+_CURSOR = "7306514928837461 "
 
 
 class ChatTemplate:
-    """A checkpoint's template is a stranger's code, so it runs in Jinja's sandbox."""
+    """Renders messages in transformers' form: a tool call's arguments are an object, not a string of JSON."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
         self.source = vocabulary.chat_template or PLAIN_TEMPLATE
         self.stops = [] if vocabulary.chat_template else [PLAIN_STOP]
         self._tokens = {"bos_token": vocabulary.bos_token or "", "eos_token": vocabulary.eos_token or ""}
+        self._tokens |= vocabulary.other_tokens
+        self._compiled = cache(compile_template)  # on first use, so that a broken template still allows completions
 
-    def render(self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, Any], *, reply: bool) -> str:
-        """With `reply`, the prompt ends where the assistant's turn begins."""
+    def render(
+        self,
+        messages: Objects,
+        variables: Mapping[str, Any] | None = None,
+        *,
+        tools: Objects | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        now: datetime | None = None,
+        reply: bool | None = None,
+    ) -> str:
+        """The text ends where the assistant's turn begins, or with `continue_final_message` inside the last message."""
+        add_generation_prompt = add_generation_prompt if reply is None else reply
+        turns = [_turn(message) for message in messages]
+        if continue_final_message:
+            _check_continuable(turns, add_generation_prompt)
+            turns[-1]["content"] += _CURSOR
+        moment = now or datetime.now()
+        given = {"tools": None, "documents": None, **(variables or {}), **({"tools": tools} if tools else {})}
+        own = {
+            "messages": turns,
+            "add_generation_prompt": add_generation_prompt,
+            "strftime_now": lambda format: moment.strftime(format),
+        }
+        source = (given["tools"] and self.vocabulary.tool_template) or self.source
         try:
-            return self._template.render(
-                {**variables, **self._tokens, "messages": messages, "add_generation_prompt": reply}
-            )
+            text = self._compiled(source).render(given | self._tokens | own)
         except Exception as error:  # a template can raise whatever its expressions can
             message = f"The model's chat template cannot render these messages: {str(error)[:200]}"
             raise InvalidRequest(message, "messages") from error
+        return _up_to_cursor(text) if continue_final_message else text
 
-    @cached_property
-    def _template(self) -> Template:
-        """Has the settings and helpers that templates on the Hugging Face Hub are written for."""
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+
+class ChatEncoder:
+    """Gives a conversation's ids. Control tokens come from the template alone, unless `trust_messages`."""
+
+    def __init__(self, template: ChatTemplate, codec: Codec, *, trust_messages: bool = False) -> None:
+        self._template, self._codec = template, codec
+        tokens = {} if trust_messages else control_tokens(template.vocabulary)
+        spellings = {token.content: token.special for token in tokens.values()}
+        self._masks = Masks(spellings, [*THINKING_TAGS, *(tag for tag in CALL_TAGS if not spellings.get(tag))])
+        self._literal = LiteralEncoder(template.vocabulary.tokenizer, tokens)
+
+    def prompt(
+        self,
+        messages: Objects,
+        variables: Mapping[str, Any] | None = None,
+        *,
+        tools: Objects | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        add_special_tokens: bool = False,
+        context: int | None = None,
+        truncate: bool = False,
+    ) -> Prompt:
+        """A text that is far too long for `context` is refused unread, or with `truncate` only its end is read.
+
+        `read_prompt` takes the result, and cuts it to an exact number of tokens.
+        """
+        render = partial(
+            self._template.render,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            now=datetime.now(),
         )
-        sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-        return sandbox.from_string(self.source)
+
+        def end(text: str) -> str:
+            return readable_end(text, self._codec, context, truncate=truncate, param="messages") if context else text
+
+        def encode(text: str) -> list[int]:
+            return self._codec.encode(end(text), special=add_special_tokens)
+
+        usual = render(messages, variables, tools=tools)
+        usual_ids = encode(usual)
+        mask = self._masks.around(usual)
+        hidden = [mask.hide_message(message) for message in messages], mask.hide(variables), mask.hide(tools)
+        text = masked = usual
+        if hidden != (messages, variables, tools):
+            text, masked = mask.reveal(render(hidden[0], hidden[1], tools=hidden[2]))
+        ids = usual_ids if text == usual else encode(text)
+        if not self._literal.is_genuine(ids, end(text), end(masked)):
+            ids = self._literal.encode(end(text), end(masked), special=add_special_tokens)
+        # A template that looks for brackets in a message may have gone another way. That stands if it forged nothing.
+        if text != usual and self._literal.found(ids) == self._literal.found(usual_ids):
+            return Prompt(usual_ids, usual)
+        return Prompt(ids, text)
 
 
-def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)
+def _turn(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Templates ask whether a key is there, so a null or an empty list of calls must be left out."""
+    turn = {key: value for key, value in message.items() if value is not None and (value or key != "tool_calls")}
+    turn.setdefault("content", "")
+    if "reasoning_content" in turn:
+        turn.setdefault("thinking", turn["reasoning_content"])  # its name in some templates
+    return turn
+
+
+def _check_continuable(turns: Objects, add_generation_prompt: bool) -> None:
+    if add_generation_prompt:
+        message = (
+            "continue_final_message cannot go with add_generation_prompt, which starts a new turn: set it to false."
+        )
+        raise InvalidRequest(message, "continue_final_message")
+    if not turns or not isinstance(turns[-1]["content"], str):
+        raise InvalidRequest("continue_final_message needs a last message with text.", "continue_final_message")
+
+
+def _up_to_cursor(text: str) -> str:
+    before, cursor, after = text.rpartition(_CURSOR.rstrip())
+    if not cursor:
+        message = "The model's chat template leaves the last message out, so continue_final_message cannot continue it."
+        raise InvalidRequest(message, "continue_final_message")
+    return before if after.startswith(" ") else before.rstrip()

@@ -22,13 +22,16 @@ class Codec:
         tokenizer.no_padding()
 
         # Decoded after an anchor, because some decoders drop the space at the start of a text.
-        anchor = self.encode("a", special=False)[:1]
+        word = self.encode("a", special=False)
+        anchor = word[:1]
         skip = len(tokenizer.decode(anchor, skip_special_tokens=False))
         texts = tokenizer.decode_batch([[*anchor, id] for id in range(vocab_size)], skip_special_tokens=False)
         self.spellings = [self._spell(id, text[skip:]) for id, text in enumerate(texts)]
         special = {id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special}
         self.plain_spellings = [b"" if id in special else raw for id, raw in enumerate(self.spellings)]
         self.longest = max(map(len, self.spellings))
+        # SentencePiece marks a text's first word as it does every other, so a chat reply should lose one leading space.
+        self.marks_first_word = b"".join(self.spellings[id] for id in word if id < vocab_size).startswith(b" ")
 
     def encode(self, text: str, *, special: bool) -> list[int]:
         """`special` adds the tokens that the tokenizer puts around a text, such as a start token."""

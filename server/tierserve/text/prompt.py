@@ -19,22 +19,32 @@ def check_ids(ids: list[int], vocab_size: int, param: str) -> None:
         raise InvalidRequest(message, param)
 
 
+def readable_end(text: str, codec: Codec, context: int, *, truncate: bool, param: str) -> str:
+    """As much of a text as a context could hold, so that megabytes need not be tokenized to be refused or cut."""
+    most = 2 * context * codec.longest
+    if len(text) > most and not truncate:
+        message = f"The prompt has {len(text)} characters, far more than the context of {context} tokens holds."
+        raise InvalidRequest(f"{message} Shorten it, or set truncate_prompt_tokens.", param)
+    return text[-most:]
+
+
 def read_prompt(
-    given: str | list[int], codec: Codec, model: Description, *, special: bool, keep_last: int | None, param: str
+    given: str | list[int] | Prompt,
+    codec: Codec,
+    model: Description,
+    *,
+    special: bool,
+    keep_last: int | None,
+    param: str,
 ) -> Prompt:
     """An empty prompt starts a new document. Ids are taken as they are, with no start token."""
-    context = model.lineup.seq_len
-    if not given:
-        return Prompt([model.vocabulary.start_id], "")
     if isinstance(given, str):
-        # No context can hold more characters than this, so megabytes need not be tokenized to be refused.
-        most = 2 * context * codec.longest
-        if len(given) > most and keep_last is None:
-            message = f"The prompt has {len(given)} characters, far more than the context of {context} tokens holds."
-            raise InvalidRequest(f"{message} Shorten it, or set truncate_prompt_tokens.", param)
-        prompt = Prompt(codec.encode(given[-most:], special=special) or [model.vocabulary.start_id], given)
+        text = readable_end(given, codec, model.lineup.seq_len, truncate=keep_last is not None, param=param)
+        prompt = Prompt(codec.encode(text, special=special) if text else [], given)
     else:
-        prompt = Prompt(given, None)
+        prompt = given if isinstance(given, Prompt) else Prompt(given, None)
+    if not prompt.ids:
+        return Prompt([model.vocabulary.start_id], prompt.text or "")
     check_ids(prompt.ids, model.lineup.vocab_size, param)
     if keep_last is not None and len(prompt.ids) > keep_last:
         return Prompt(prompt.ids[-keep_last:], None)
