@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from tierserve.scheduling.budget import Budget
 
 EndReason = Literal["stop", "length", "deadline", "aborted", "shed", "error"]
+CutReason = Literal["deadline", "length"]  # why the engine closed a request's thinking
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,19 @@ class Sampling:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Thinking:
+    """An answer may start with reasoning between two markers. Its grammar applies only to what follows."""
+
+    opening: str
+    closing: str
+    begun: bool  # the prompt has opened it
+    opening_ids: list[int]
+    closing_ids: list[int]  # what the engine writes to close it
+    gap_ids: list[int]  # the white space between the closing marker and the answer
+    max_tokens: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Request:
     """One prompt and one answer. It is pinned if its two tier bounds are equal."""
 
@@ -53,6 +67,7 @@ class Request:
     top_logprobs: int | None = None  # None scores nothing; 0 scores only the chosen tokens
     score_prompt: bool = False
     tier_logprobs: bool = False
+    thinking: Thinking | None = None
 
 
 class Admission(NamedTuple):
@@ -81,6 +96,7 @@ class Token(NamedTuple):
     tier: int
     degraded: bool  # written below the tier that an idle server would have given
     score: Score | None
+    cut: CutReason | None = None  # on every token from where the engine closed the thinking
 
 
 class Prefill(NamedTuple):

@@ -103,7 +103,7 @@ class Outputs:
     def _emit(self, sequence: Sequence, tier: int, results: Results, output: int) -> None:
         request, token = sequence.request, results.ids[output]
         sequence.tokens.append(token)
-        fields = request.id, token, tier, tier < sequence.degraded_below, results.scores.get(output)
+        fields = request.id, token, tier, tier < sequence.degraded_below, results.scores.get(output), sequence.cut
         self.report.tokens.append(tuple.__new__(Token, fields))  # a third of the cost of calling Token
         stopped, written = token in request.stop_ids, len(sequence.tokens) - sequence.prompt_length
         if stopped or written == request.max_tokens:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from math import inf
 
 from tierserve.scheduling.kv_cache import Lease, Prefix
-from tierserve.scheduling.messages import Request, Score
+from tierserve.scheduling.messages import CutReason, Request, Score
 from tierserve.scheduling.table import RequestTable
 
 COLDEST = 1e-5  # a temperature below this is greedy
@@ -31,6 +31,7 @@ class Sequence:
     degraded_below: int = 0  # the tier that an idle server would give it
     reused: int = 0  # prompt tokens that came from the prefix cache
     prompt_scores: list[Score] = field(default_factory=list)
+    cut: CutReason | None = None
     started_at: float = inf
     announced: bool = False  # its `Prefill` is sent
     ended: bool = False

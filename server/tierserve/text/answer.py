@@ -3,9 +3,12 @@
 from itertools import groupby
 from typing import Literal
 
-from tierserve.scheduling.messages import EndReason, Prefill, Request, Score, Token
+from tierserve.scheduling.messages import CutReason, EndReason, Prefill, Request, Score, Token
+from tierserve.text.parser import Parser
+from tierserve.text.pieces import Arguments, CallStart, Piece, Reasoning, Text
 from tierserve.text.prompt import Prompt
 from tierserve.text.stream import Characters, Stops
+from tierserve.text.tools.calls import ToolCall
 
 
 class Answer:
@@ -13,9 +16,14 @@ class Answer:
     because an object for each token would keep the garbage collector busy.
 
     A token's text is what it released, which may lag behind it. `tail` is what was still held at the end.
+
+    With a parser, those hold neither reasoning nor calls, and stop strings see neither. `pieces` then has the whole
+    answer in order, its text included. It is None without a parser.
     """
 
-    def __init__(self, request: Request, prompt: Prompt, spellings: list[bytes], stops: Stops) -> None:
+    def __init__(
+        self, request: Request, prompt: Prompt, spellings: list[bytes], stops: Stops, parser: Parser | None = None
+    ) -> None:
         self.request = request
         self.prompt = prompt
         self.tier = request.max_tier  # where it was last seen
@@ -27,6 +35,9 @@ class Answer:
         self.texts: list[str] = []
         self.offsets: list[int] = []
         self.tail = ""
+        self.pieces: list[Piece] | None = [] if parser else None
+        self.reasoning_tokens = 0  # with the markers
+        self.thinking_cut: CutReason | None = None  # why the engine closed the thinking, if it did
         self.end: EndReason | None = None
         self.failure = ""  # the engine's words, if it ended in an error
         self.to_first = 0.0  # seconds from arrival
@@ -34,6 +45,7 @@ class Answer:
         self._spellings = spellings
         self._characters = Characters()
         self._stops = stops
+        self._parser = parser
 
     def begin(self, prefill: Prefill) -> None:
         self.prefill, self.tier = prefill, prefill.tier
@@ -47,7 +59,13 @@ class Answer:
         self.scores.append(token.score)
         self.tier = token.tier
         text, offset = self._characters.push(b"" if token.id in self.request.stop_ids else self._spellings[token.id])
-        self.texts.append(self._stops.push(text, armed=len(self.ids) >= self.request.min_tokens))
+        if parser := self._parser:
+            was_thinking, self.thinking_cut = parser.thinking, token.cut
+            self.texts.append(self._keep(parser.push(text)))
+            if was_thinking or parser.thinking:
+                self.reasoning_tokens = len(self.ids)
+        else:
+            self.texts.append(self._stops.push(text, armed=len(self.ids) >= self.request.min_tokens))
         self.offsets.append(offset)
         return self._stops.found
 
@@ -56,16 +74,55 @@ class Answer:
         self.elapsed = now - self.request.arrival
         if not self.ids:
             self.to_first = self.elapsed
-        if not self._stops.found:
+        if self._stops.found:
+            return
+        if self._parser:
+            self.tail = self._keep(self._parser.finish(self._characters.rest()), last=True)
+            self.end = "stop" if self._stops.found and end == "length" else end
+        else:
             self.tail = self._stops.held + self._characters.rest()
+
+    def _keep(self, pieces: list[Piece], *, last: bool = False) -> str:
+        """Adds the pieces up to any stop string, and gives their text."""
+        assert self.pieces is not None
+        stops, released = self._stops, ""
+        for piece in [*pieces, None] if last else pieces:
+            if stops.found:
+                break
+            if isinstance(piece, Text):
+                text, piece = stops.push(piece.text, armed=len(self.ids) >= self.request.min_tokens), None
+            else:  # a stop string does not reach across a call
+                text, stops.held = stops.held, ""
+            if text:
+                self.pieces.append(Text(text))
+                released += text
+            if piece:
+                self.pieces.append(piece)
+        return released
 
     @property
     def text(self) -> str:
         return "".join(self.texts) + self.tail
 
     @property
-    def finish_reason(self) -> Literal["stop", "length"]:
-        return "stop" if self.end == "stop" else "length"
+    def reasoning(self) -> str:
+        return "".join(piece.text for piece in self.pieces or () if isinstance(piece, Reasoning))
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        calls = list[tuple[CallStart, list[str]]]()
+        for piece in self.pieces or ():
+            if isinstance(piece, CallStart):
+                calls.append((piece, []))
+            elif isinstance(piece, Arguments):
+                calls[-1][1].append(piece.text)
+        return [ToolCall(start.id, start.name, "".join(arguments)) for start, arguments in calls]
+
+    @property
+    def finish_reason(self) -> Literal["stop", "length", "tool_calls"]:
+        if self.end != "stop":
+            return "length"
+        return "tool_calls" if self.pieces and self.calls else "stop"
 
     @property
     def budget_met(self) -> bool | None:

@@ -1,0 +1,33 @@
+"""The typed pieces that an answer streams as. No piece's text is empty."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    """It all comes before any other piece."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallStart:
+    index: int  # among the answer's calls
+    id: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Arguments:
+    """Those of a call follow its start with nothing in between, and join to a JSON object."""
+
+    index: int
+    text: str
+
+
+Piece = Reasoning | Text | CallStart | Arguments

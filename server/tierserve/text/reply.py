@@ -1,0 +1,122 @@
+"""Tools, reasoning and structured output for one model. A chat request goes through it like this:
+
+    wishes = Wishes(tools=..., choice=..., format=..., effort=...)
+    messages, tools, variables = replies.conversation(messages, wishes, chat_template_kwargs)
+    prompt = ...  # the template, rendered with those three
+    reply = replies.reply(wishes, prompt.ids)
+    request = Request(..., sampling=Sampling(..., grammar=reply.grammar), thinking=reply.thinking)
+    answer = Answer(request, prompt, reply.spellings(skip_special_tokens), stops, reply.parser(request))
+
+A completion has no template, and needs only `replies.grammar(format)`.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from tierserve.model.model import Vocabulary
+from tierserve.scheduling.messages import Request, Thinking
+from tierserve.text.codec import Codec
+from tierserve.text.grammars import AnswerFormat, Compiler, check_size
+from tierserve.text.parser import Parser
+from tierserve.text.reasoning import Effort, Reasoner
+from tierserve.text.tools.calls import Tool, ToolChoice, offered_tools
+from tierserve.text.tools.formats import format_of
+from tierserve.text.tools.grammar import CallGrammars
+from tierserve.text.tools.history import Conversation, arrange
+from tierserve.text.tools.reader import Expected
+
+PROMPT_END_TOKENS = 16  # enough to hold a marker of reasoning and the white space after it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wishes:
+    """What a request asks of its answer."""
+
+    tools: Sequence[Tool] = ()
+    choice: ToolChoice = field(default_factory=ToolChoice)
+    format: AnswerFormat | None = None  # of an answer that makes no call
+    effort: Effort | None = None  # None leaves it to the template, and "none" turns thinking off
+    thinking_tokens: int | None = None  # the most; it turns thinking on, or with 0 off
+
+
+@dataclass(frozen=True)
+class Reply:
+    """How the answers to one request are written and read."""
+
+    grammar: str | None  # for `Sampling.grammar`
+    thinking: Thinking | None  # for `Request.thinking`
+    _expected: Expected | None
+    _spellings: tuple[list[bytes], list[bytes]]
+
+    def spellings(self, skip_special_tokens: bool) -> list[bytes]:
+        """Markers that the parser needs are never skipped."""
+        return self._spellings[skip_special_tokens]
+
+    def parser(self, request: Request) -> Parser | None:
+        """None if the answer can only be text."""
+        if not (self.thinking or self._expected):
+            return None
+        return Parser(self.thinking, self._expected, eager=request.unlimited and request.budget.on_miss != "truncate")
+
+
+class Replies:
+    """May be called from several threads. All three methods raise `InvalidRequest`, and may take a second."""
+
+    def __init__(self, vocabulary: Vocabulary, codec: Codec, vocab_size: int) -> None:
+        self._codec, self._tokenizer, self._template = codec, vocabulary.tokenizer, vocabulary.chat_template or ""
+        self._form, self._compiler = format_of(self._template), Compiler(vocabulary, vocab_size)
+        self._reasoner = Reasoner(vocabulary, self._template, cache(self._encode))
+        self._calls = CallGrammars(self._form, self._ids(self._form.markers), self._compiler)
+        self._spellings = cache(self._keeping)
+
+    def conversation(
+        self, messages: Sequence[Mapping[str, Any]], wishes: Wishes, variables: Mapping[str, Any]
+    ) -> Conversation:
+        """The messages, tools and variables to render the template with. The caller's own variables win.
+
+        A message has a `role` and a `content` string. An assistant's may have `tool_calls`, a list of `ToolCall`, and
+        `reasoning_content`. One whose role is `tool` has the `tool_call_id` of an earlier call.
+        """
+        for tool in wishes.tools:
+            check_size(tool.parameters, f"The schema in the tool {tool.name[:128]}", "tools")
+        conversation = arrange(messages, offered_tools(wishes.tools, wishes.choice), self._form, self._template)
+        conversation.variables.update(self._reasoner.variables(wishes.effort, wishes.thinking_tokens), **variables)
+        return conversation
+
+    def reply(self, wishes: Wishes, prompt: Sequence[int], continued: str = "") -> Reply:
+        """`continued` is the content of a final message that the answer carries on."""
+        tools, choice = offered_tools(wishes.tools, wishes.choice), wishes.choice
+        grammar, expected = self.grammar(wishes.format), None
+        if tools:
+            constrained = bool(choice.forced or grammar or not choice.parallel or any(tool.strict for tool in tools))
+            expected = Expected(self._form, frozenset(tool.name for tool in tools), constrained, grammar is None)
+            grammar = self._calls.grammar(tools, choice, grammar) if constrained else grammar
+        thinking = None
+        if self._reasoner.markers:
+            end = self._codec.decode(prompt[-PROMPT_END_TOKENS:])
+            thinking = self._reasoner.thinking(end, continued, wishes.effort, wishes.thinking_tokens)
+        kept = self._spellings(bool(thinking), bool(expected))
+        return Reply(grammar, thinking, expected, (self._codec.spellings, kept))
+
+    def grammar(self, form: AnswerFormat | None) -> str | None:
+        return self._compiler.grammar(form) if form else None
+
+    def _keeping(self, thinking: bool, calls: bool) -> list[bytes]:
+        spellings = self._codec.plain_spellings.copy()
+        for id in self._ids(self._reasoner.markers * thinking + self._form.markers * calls).values():
+            spellings[id] = self._codec.spellings[id]
+        return spellings
+
+    def _ids(self, markers: list[str]) -> dict[str, int]:
+        """Of those that are one token."""
+        ids = {marker: self._tokenizer.token_to_id(marker) for marker in markers}
+        return {marker: id for marker, id in ids.items() if id is not None and id < len(self._codec.spellings)}
+
+    def _encode(self, text: str) -> list[int]:
+        """The ids of a text in mid-answer, where a tokenizer adds no space before it."""
+        if ids := self._ids([text]):
+            return [ids[text]]
+        encoded = self._codec.encode(text, special=False)
+        return encoded[1:] if encoded and self._codec.spellings[encoded[0]] == b" " else encoded

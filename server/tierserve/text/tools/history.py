@@ -1,0 +1,151 @@
+"""Puts tools, calls and results into the shape that a model's chat template can show."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from tierserve.errors import InvalidRequest
+from tierserve.text.tools.calls import Tool, ToolCall
+from tierserve.text.tools.formats import CallFormat
+
+Message = dict[str, Any]
+
+INSTRUCTIONS = """\
+You can call these tools:
+<tools>{tools}</tools>
+
+To call tools, reply in exactly this form, with one entry for each call:
+<tool_call>[{{"name": "tool_name", "arguments": {{"argument": "value"}}}}]</tool_call>
+Each result comes back inside <tool_response> tags. Once you have the results, or if no tool is needed, \
+answer in plain words."""
+RESULT = "<tool_response>\n{}\n</tool_response>"
+
+
+class Conversation(NamedTuple):
+    """What to render the chat template with."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None
+    variables: dict[str, Any]
+
+
+def arrange(given: Sequence[Mapping[str, Any]], tools: Sequence[Tool], form: CallFormat, template: str) -> Conversation:
+    messages = _checked(given)
+    plain = form.tools_in == "instructions"
+    if form.one_call_a_turn:
+        messages = list(_one_call_a_turn(messages))
+    if form.mistral_turns:
+        messages = _mistral_turns(messages)
+    as_text = plain or "tool_calls" not in template
+    messages = [_with_calls(message, form, as_text) if "tool_calls" in message else message for message in messages]
+    if plain:
+        messages = _results_as_text(messages)
+    if not tools:
+        return Conversation(messages, None, {})
+
+    described = [{"type": "function", "function": tool.function} for tool in tools]
+    if plain:
+        _instruct(messages, INSTRUCTIONS.format(tools=json.dumps(described, ensure_ascii=False)), template)
+    elif form.tools_in == "system_field":
+        _system(messages)["tools"] = json.dumps([tool.function for tool in tools], ensure_ascii=False)
+    else:
+        return Conversation(messages, described, {"xml_tools": described} if "xml_tools" in template else {})
+    return Conversation(messages, None, {})
+
+
+def _checked(given: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """Copies, in which each result has its tool's name, and only a message with calls has `tool_calls`."""
+    messages, names = [dict(message) for message in given], dict[str, str]()
+    for index, message in enumerate(messages):
+        if calls := message.pop("tool_calls", None):
+            message["tool_calls"] = [call._replace(arguments=call.arguments.strip() or "{}") for call in calls]
+            names |= {call.id: call.name for call in calls}
+        if message["role"] == "tool":
+            if (id := message.get("tool_call_id")) not in names:
+                problem = f"Message {index} is the result of the tool call {str(id)[:100]!r}"
+                raise InvalidRequest(f"{problem}, but no earlier message has a call with that id.", "messages")
+            message["name"] = names[id]
+    return messages
+
+
+def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
+    """Each call of a message gets a turn of its own, and its result follows it."""
+    later = list[Message]()  # turns whose results have yet to come
+    for message in messages:
+        if message["role"] == "tool":
+            yield from (turn for turn in later if turn["tool_calls"][0].id == message["tool_call_id"])
+            later = [turn for turn in later if turn["tool_calls"][0].id != message["tool_call_id"]]
+        else:
+            yield from later
+            later = [{**message, "tool_calls": [call]} for call in message.get("tool_calls", ())]
+        if "tool_calls" not in message:
+            yield message
+    yield from later
+
+
+def _mistral_turns(messages: list[Message]) -> list[Message]:
+    def short(id: str) -> str:
+        return id if len(id) == 9 and id.isalnum() else sha256(id.encode(errors="replace")).hexdigest()[:9]
+
+    turns = list[Message]()
+    for message in messages:
+        if "tool_calls" in message:
+            message["tool_calls"] = [call._replace(id=short(call.id)) for call in message["tool_calls"]]
+        if message["role"] == "tool":
+            message["tool_call_id"] = short(message["tool_call_id"])
+        if message["role"] == "user" and turns and turns[-1]["role"] == "tool":
+            turns[-1]["content"] += "\n\n" + message["content"]
+        else:
+            turns.append(message)
+    return turns
+
+
+def _with_calls(message: Message, form: CallFormat, as_text: bool) -> Message:
+    calls: list[ToolCall] = message.pop("tool_calls")
+    if as_text:
+        return {**message, "content": "\n".join(filter(None, [message["content"], form.write(calls)]))}
+    entries = [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": _value(call.arguments)}}
+        for call in calls
+    ]
+    return {**message, "tool_calls": entries}
+
+
+def _value(arguments: str) -> object:
+    """Templates expect an object. What a client sends back need not be one, and is then shown as it stands."""
+    try:
+        return json.loads(arguments)
+    except (ValueError, RecursionError):
+        return arguments
+
+
+def _results_as_text(messages: list[Message]) -> list[Message]:
+    """Results become the user's words, in one turn with those beside them, since some templates must alternate."""
+    turns, after_result = list[Message](), False
+    for message in messages:
+        result = message["role"] == "tool"
+        turn = {"role": "user", "content": RESULT.format(message["content"])} if result else message
+        if (result or after_result) and turn["role"] == turns[-1]["role"] == "user":
+            turns[-1]["content"] += "\n" + turn["content"]
+        else:
+            turns.append(turn)
+        after_result = result
+    return turns
+
+
+def _instruct(messages: list[Message], instructions: str, template: str) -> None:
+    """Some templates refuse a system message, and some that never name it drop it."""
+    has_system = "system" in template and "System role not supported" not in template
+    user = next((message for message in messages if message["role"] == "user"), None)
+    if has_system or user is None:
+        system = _system(messages)
+        system["content"] = "\n\n".join(filter(None, [system["content"], instructions]))
+    else:
+        user["content"] = f"{instructions}\n\n{user['content']}"
+
+
+def _system(messages: list[Message]) -> Message:
+    if not messages or messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": ""})
+    return messages[0]
