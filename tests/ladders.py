@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from tierserve.model.llama import ARCHITECTURE, llama_sources, llama_spec
+from tierserve.model.architectures import find_adapter
 
 TOKENIZER = Path(__file__).parent / "golden/shell/tokenizer.json"  # ids below 256 are bytes, and 256 ends a text
 CONTEXT = 512
@@ -18,7 +18,7 @@ def write_llama(folder, *, layers, width, heads, kv_heads, head_dim, vocab_size=
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     config = {
-        "architectures": [ARCHITECTURE],
+        "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "vocab_size": vocab_size,
         "num_hidden_layers": layers,
@@ -31,8 +31,8 @@ def write_llama(folder, *, layers, width, heads, kv_heads, head_dim, vocab_size=
         "tie_word_embeddings": False,
     }
     generator = torch.Generator().manual_seed(seed)
-    weights = {}
-    for stored in llama_sources(llama_spec(config)).values():
+    adapter, weights = find_adapter(config), {}
+    for stored in adapter.sources(adapter.spec(config)).values():
         for name, shape in stored.items():
             noise = torch.randn(shape, generator=generator)
             if len(shape) == 1:

@@ -14,8 +14,8 @@ from tierserve.backends.batch import Batch, Draws
 from tierserve.engine.calibration import footprint_of
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.engine import Engine
+from tierserve.model.architectures import hub_spec
 from tierserve.model.ladder import Ladder, Rung
-from tierserve.model.llama import llama_spec
 from tierserve.model.synthetic import random_model
 from tierserve.scheduling.cost_fit import Footprint
 
@@ -71,7 +71,7 @@ def smollm2_shapes() -> Ladder:
     keys = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"
     common = {"model_type": "llama", "vocab_size": 49152, "max_position_embeddings": 8192, "tie_word_embeddings": True}
     shapes = {"135M": (30, 576, 1536, 9, 3), "360M": (32, 960, 2560, 15, 5), "1.7B": (24, 2048, 8192, 32, 32)}
-    specs = {name: llama_spec(common | dict(zip(keys, shape, strict=True))) for name, shape in shapes.items()}
+    specs = {name: hub_spec(common | dict(zip(keys, shape, strict=True))) for name, shape in shapes.items()}
     return Ladder.of([Rung(random_model(spec, name), "int8", name) for name, spec in specs.items()])
 
 

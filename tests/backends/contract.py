@@ -8,9 +8,11 @@ from safetensors.torch import load_file
 
 from tierserve.backends.base import Setup
 from tierserve.backends.batch import Batch, Draws
+from tierserve.backends.choose import build_backends
 from tierserve.backends.sampling import noise_keys
 from tierserve.model.describe import describe
 from tierserve.model.kv_layout import PAGE_TOKENS
+from tierserve.model.ladder import Ladder, Rung
 from tierserve.model.source import open_model
 from tierserve.scheduling.messages import Sampling
 
@@ -36,7 +38,7 @@ class Driver:
         self.backend, self.spec, self.tables = backend, spec, {}
         self.free = np.random.default_rng(0).permutation(pages or backend.setup.pages).tolist()
 
-    def step(self, runs, read_at=None):
+    def step(self, runs, read_at=None, horizon=0):
         """Runs (name, tier, start, ids) together, and gives every row's logits by name, at `read_at` if given."""
         runs = sorted(runs, key=lambda run: -run[1])
         names, tiers, starts, ids = zip(*runs, strict=True)
@@ -47,7 +49,10 @@ class Driver:
         output_tiers = np.repeat(tiers, lengths) if read_at is None else [read_at] * rows
         tokens = [token for each in ids for token in each]
         batch = Batch(
-            *map(ints, (tiers, starts, lengths)), pages, *map(ints, (tokens, [-1] * rows, range(rows), output_tiers))
+            *map(ints, (tiers, starts, lengths)),
+            pages,
+            *map(ints, (tokens, [-1] * rows, range(rows), output_tiers)),
+            ints([horizon] * len(runs)),
         )
         return dict(zip(names, self.backend.forward(batch, None).cpu().clone().split(lengths), strict=True))
 
@@ -87,6 +92,19 @@ def check_nesting(driver, tolerance):
     read = driver.step([("wide", top, 0, ids[:20])], read_at=0)["wide"]
     moved = driver.step([("wide", 0, 20, ids[20:])])["wide"]
     torch.testing.assert_close(torch.cat([read, moved]), alone, atol=tolerance, rtol=0)
+
+
+def check_window(model, backend, device="cpu"):
+    """For a model whose windows are all under 30. NaN in the pages before them would show even under a mask."""
+    backends = build_backends(
+        Ladder.of([Rung(model, "float32")]), Setup(torch.device(device), "float32", 1, 32, 64, 64, 9), backend
+    )
+    driver, ids = Driver(backends.rungs[0], model.spec), list(range(64))
+    assert driver.backend.name == backend
+    wanted = driver.step([("a", 0, 0, ids)])["a"]
+    pool = backends.clear.__self__
+    pool.layers(0, torch.float32)[:, np.ravel(driver.tables["a"][:2]).tolist()] = torch.nan
+    torch.testing.assert_close(driver.step([("a", 0, 61, ids[61:])])["a"], wanted[61:], atol=1e-4, rtol=0)
 
 
 def draws(count, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):

@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from tests.backends.contract import CASES, build, check_golden, check_nesting, ints
+from tests.architectures import CASES as ARCHITECTURES
+from tests.architectures import reference_logits, saved
+from tests.backends.contract import CASES, build, check_golden, check_nesting, check_window, ints
 from tests.gpu.devices import DEVICE, needs_gpu, on_gpu
 from tests.gpu.offline import TARGETS
+from tests.native.shapes import EVERY_FEATURE
 from tierserve.backends.base import Setup
 from tierserve.backends.torch_backend import TorchBackend
 from tierserve.backends.triton.backend import TritonBackend
@@ -17,12 +20,14 @@ from tierserve.errors import TierserveError
 from tierserve.model.config import parse_spec
 from tierserve.model.describe import describe
 from tierserve.model.presets import PRESETS
+from tierserve.model.source import open_model
 from tierserve.model.synthetic import random_model
 
 TINY = {"vocab_size": 301, "seq_len": 512, "n_layers": 1, "residual_scale": 1 / 32}
 SHAPES = {
     "grouped-queries": {"type": "llama", "base_width": 48, "head_dim": 8, "ffn_hidden": 40}
     | {"n_heads": 6, "n_kv_heads": 2},
+    "every-feature": EVERY_FEATURE | {"n_layers": 2, "base_width": 40, "head_dim": 12, "n_heads": 4, "ffn_hidden": 24},
     "layer-norm": {"base_width": 24, "head_dim": 24, "ffn_hidden": 21, "supported": [1, 2]}
     | {"norm": "layer", "trunk_norm": "cumulative", "terminal_norm": "trunk"},
     "no-gate": {"base_width": 104, "head_dim": 104, "ffn_hidden": 236, "supported": [1, 2, 3], "trained": [1, 3]}
@@ -74,6 +79,17 @@ def test_tiers_nest(case):
 def test_odd_shapes_match_torch(shape, dtype):
     backend, reference = twins(TINY | SHAPES[shape], dtype)
     check_alike(backend, reference, batches_for(reference, [(140, 7), (3, 1)]))
+
+
+@pytest.mark.parametrize("case", ["phi-4-mini", *on_gpu(*(case for case in ARCHITECTURES if case != "phi-4-mini"))])
+def test_an_architecture_matches_transformers_past_its_window_and_original_context(case):
+    driver, ids = build(TritonBackend, open_model(str(saved(case)[1])), device=DEVICE), list(range(50))
+    logits = [driver.step([("a", 0, start, ids[start:stop])], horizon=50)["a"] for start, stop in ((0, 49), (49, 50))]
+    torch.testing.assert_close(torch.cat(logits), reference_logits(case, ids), atol=2e-4, rtol=0)
+
+
+def test_pages_before_the_window_are_never_read():
+    check_window(random_model(parse_spec(TINY | SHAPES["grouped-queries"] | {"windows": [19]})), "triton", DEVICE)
 
 
 def test_bfloat16_with_a_real_cards_tiles_matches_torch(monkeypatch):

@@ -23,7 +23,12 @@ def hub_shapes(preset, **changes):
 @pytest.mark.parametrize("preset", [name for name in PRESETS if name.startswith("matformer")])
 def test_the_papers_models_are_known_by_shape_alone(preset):
     config = {"architectures": ["Whatever"], "hidden": 1, "torch_dtype": "float32"}
-    assert released_spec(config, hub_shapes(preset)) == parse_spec(PRESETS[preset])
+    assert released_spec(config, hub_shapes(preset)) == parse_spec(PRESETS[preset] | {"rope_rounding": "bfloat16"})
+
+
+def test_only_the_papers_own_models_have_rounded_angles_unless_the_configuration_says(folder):
+    assert open_model(str(folder)).spec.rope_rounding == "none"
+    assert released_spec({"rope_rounding": "none"}, hub_shapes("matformer-375m-906m")).rope_rounding == "none"
 
 
 def test_known_keys_come_before_the_preset():

@@ -9,6 +9,18 @@ from tierserve.model.config import parse_spec
 from tierserve.model.synthetic import random_model
 
 COMMON = {"vocab_size": 531, "n_layers": 2, "seq_len": 256, "residual_scale": 1 / 16}
+EVERY_FEATURE = {
+    "type": "llama",
+    "n_kv_heads": 2,
+    "biases": ["attn.qkv", "attn.out", "mlp.w1", "mlp.w3", "mlp.w2"],
+    "activation": "gelu_tanh",
+    "head_norms": True,
+    "branch_norms": True,
+    "embedding_scale": 1.7,
+    "attention_scale": 0.11,
+    "rotaries": [{"features": 6, "divisors": [1, 2, 3], "long_divisors": [4, 5, 6], "scale": 1.2}, {"features": 0}],
+    "windows": [37, 5],
+}
 SHAPES = {
     "shell": {"base_width": 18, "head_dim": 6, "ffn_hidden": 21, "supported": [2, 3, 7]},
     "stairformer": {
@@ -40,6 +52,7 @@ SHAPES = {
         "ffn_hidden": 131,
         "tie_embeddings": True,
     },
+    "every feature": EVERY_FEATURE | {"base_width": 90, "head_dim": 34, "n_heads": 6, "ffn_hidden": 131},
 }
 NESTED = ["shell", "stairformer"]
 

@@ -9,7 +9,7 @@ def cache_of(frames):
 
 
 def write(cache, token, tier, blocks=2):
-    prefix = Prefix.salted("")
+    prefix = Prefix.salted("", 64)
     prefix.extend([token] * 16 * blocks, blocks)
     lease = cache.acquire(prefix, tier, cache.cached_tokens(prefix, tier, 16 * blocks), 16 * blocks)
     cache.publish(lease, prefix, blocks)

@@ -24,6 +24,11 @@ class Setup:
     max_rows: int  # in a step
     max_outputs: int  # in a step; it bounds the runs too
     sampled_ids: int  # ids from here on are never sampled
+    most_tokens: int = 2**30  # that the KV pool could hold of one sequence
+
+    def context(self, spec: Spec) -> int:
+        """The longest sequence. A rotary table for all of a model's context could take hundreds of megabytes."""
+        return min(spec.seq_len, self.most_tokens)
 
 
 class Backend(Protocol):

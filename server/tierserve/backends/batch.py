@@ -27,6 +27,7 @@ class Batch:
     carried: Ints  # [rows] the output of the previous step whose sample is this row's token, or -1
     output_rows: Ints  # [outputs]
     output_tiers: Ints  # [outputs]
+    horizons: Ints | None = None  # [runs] as `Lineup.horizon` gives them; None if no sequence has passed the first
 
     @property
     def row_tiers(self) -> Ints:
@@ -43,6 +44,15 @@ class Batch:
     @property
     def positions(self) -> Ints:
         return np.arange(len(self.tokens), dtype=np.int32) + np.repeat(self.starts - self.first_rows, self.lengths)
+
+    def angle_starts(self, short_context: int | None) -> Ints:
+        """Each run's first row in the rotary table, in which long sequences come after short ones."""
+        if short_context is None or self.horizons is None:
+            return self.starts
+        return np.where(self.horizons > short_context, self.starts + short_context, self.starts)
+
+    def angle_rows(self, short_context: int | None) -> Ints:
+        return self.positions + np.repeat(self.angle_starts(short_context) - self.starts, self.lengths)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tierserve.backends.triton.startup import start_checked
 from tierserve.errors import TierserveError
 from tierserve.model.blocks import Network
 from tierserve.model.describe import describe
-from tierserve.model.kv_layout import KVLayout
+from tierserve.model.kv_layout import PAGE_TOKENS, KVLayout
 from tierserve.model.ladder import Ladder
 
 log = logging.getLogger(__name__)
@@ -60,13 +60,14 @@ def choose_setup(ladder: Ladder, device: str, threads: int | None, kv_cache_mb: 
 
 
 def build_backends(ladder: Ladder, setup: Setup, name: str) -> Backends:
-    """Each rung gets `setup` with its own dtype and sampled ids."""
+    """Each rung gets `setup` with its own dtype, sampled ids and longest sequence."""
     load = _loader(ladder, setup, name)
-    rungs = [
-        (describe(rung.model), replace(setup, dtype=rung.dtype, sampled_ids=_sampled_ids(ladder, index)))
-        for index, rung in enumerate(ladder.rungs)
-    ]
-    return load(rungs, ladder.kv_layout(setup.pages))
+    layout, rungs = ladder.kv_layout(setup.pages), []
+    for index, (rung, paging) in enumerate(zip(ladder.rungs, layout.pagings, strict=True)):
+        tokens = layout.frames * len(paging.offsets) * PAGE_TOKENS // rung.model.spec.tiers[0].kv_heads
+        own = replace(setup, dtype=rung.dtype, sampled_ids=_sampled_ids(ladder, index), most_tokens=tokens)
+        rungs.append((describe(rung.model), own))
+    return load(rungs, layout)
 
 
 def _loader(ladder: Ladder, setup: Setup, name: str) -> Loader:

@@ -14,9 +14,14 @@ from tierserve.backends.base import Backends, Setup, lone_layout
 from tierserve.backends.batch import Batch, Draws, Ints, stairs
 from tierserve.backends.forward import forward
 from tierserve.backends.kv_pool import KVPool
-from tierserve.model.blocks import Attention, Matrix, Network, Norm, Read
+from tierserve.model.blocks import Angles, Attention, Matrix, Network, Norm, Read
 from tierserve.model.kv_layout import PAGE_TOKENS, KVLayout
-from tierserve.model.spec import Spec
+from tierserve.model.spec import Activation, Spec
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
 
 
 def load_torch(rungs: Sequence[tuple[Network, Setup]], layout: KVLayout) -> Backends:
@@ -32,6 +37,7 @@ class TorchBackend:
         spec, dtype = network.spec, getattr(torch, setup.dtype)
         self.matrix: Callable[[Read], Tensor] = cache(partial(_load, setup.device, dtype))
         self.gain: Callable[[Read], Tensor] = cache(partial(_load, setup.device, torch.float32))
+        self.table: Callable[[Angles], Tensor] = cache(lambda angles: angles(setup.context(spec)).to(setup.device))
         self.cache = (pool or KVPool.zeros(lone_layout(spec, setup), setup.device)).layers(rung, dtype)
         for layer in network.layers:
             for matrix in (layer.qkv, layer.out, layer.up, layer.down):
@@ -69,17 +75,17 @@ class _Step:
         if previous is not None:
             carried = self._indices(batch.carried)
             self.tokens = torch.where(carried >= 0, previous[carried], self.tokens)
-        positions = self._indices(batch.positions)
-        exponents = torch.arange(0, self.spec.head_dim, 2, device=positions.device) / self.spec.head_dim
-        angles = positions[:, None, None, None] / self.spec.rope_theta**exponents
-        self.cos, self.sin = angles.cos(), angles.sin()
+        self.angle_rows = self._indices(batch.angle_rows(self.spec.short_context))
         alike = defaultdict(list)
         for run, shape in enumerate(zip(batch.tiers.tolist(), batch.lengths.tolist(), strict=True)):
             alike[shape].append(run)
-        self.bundles = [self._bundle(runs, tier, length) for (tier, length), runs in alike.items()]
+        self.bundles = {
+            window: [self._bundle(runs, tier, length, window) for (tier, length), runs in alike.items()]
+            for window in {layer.attention.window for layer in backend.network.layers}
+        }
 
-    def embed(self, table: Read) -> Tensor:
-        return self.backend.matrix(table)[self.tokens].float()
+    def embed(self, table: Read, scale: float) -> Tensor:
+        return self.backend.matrix(table)[self.tokens].float() * scale
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._norm(x, norm, self.stairs)
@@ -87,12 +93,13 @@ class _Step:
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self._linear(x, matrix, self.stairs)
 
-    def swiglu(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def glu(self, x: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
         y = self.linear(x, matrix)
-        return F.silu(y[:, 0::2]) * y[:, 1::2]
+        return ACTIVATIONS[activation](y[:, 0::2]) * y[:, 1::2]
 
-    def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
-        return residual + self.linear(x, matrix)
+    def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix, norm: Norm | None) -> Tensor:
+        branch = self.linear(x, matrix)
+        return residual + (self.norm(branch, norm) if norm else branch)
 
     def readout(self, x: Tensor, norm: Norm, matrix: Matrix) -> Tensor:
         outputs = stairs(self.batch.output_tiers, len(self.spec.tiers))
@@ -103,11 +110,12 @@ class _Step:
         group = top.heads // top.kv_heads
         heads = records.view(len(records), top.kv_heads, -1, self.spec.head_dim)
         keys, values = self.backend.cache[attention.layer].unbind(1)
-        q = self._rotate(heads[:, :, :group], attention.q_gain).to(keys.dtype)
-        k = self._rotate(heads[:, :, group : group + 1], attention.k_gain)[:, :, 0].to(keys.dtype)
+        angles = self.backend.table(attention.angles)[self.angle_rows, None, None]
+        q = self._rotate(heads[:, :, :group], attention.q_gain, angles).to(keys.dtype)
+        k = self._rotate(heads[:, :, group : group + 1], attention.k_gain, angles)[:, :, 0].to(keys.dtype)
         v = heads[:, :, group + 1].to(keys.dtype)
         y = torch.zeros_like(q)
-        for rows, pages, written, offsets, visible in self.bundles:
+        for rows, pages, written, offsets, visible in self.bundles[attention.window]:
             count = pages.shape[1]
             keys[written, offsets], values[written, offsets] = k[rows, :count], v[rows, :count]
             mixed = F.scaled_dot_product_attention(
@@ -115,31 +123,33 @@ class _Step:
                 keys[pages].flatten(2, 3),
                 values[pages].flatten(2, 3),
                 visible,
+                scale=attention.scale,
                 enable_gqa=group > 1,
             )
             y[rows, :count] = mixed.transpose(1, 2).unflatten(2, (count, group))
         return (y * heads[:, :, group + 2 :].sigmoid() if self.spec.gated_attention else y).flatten(1)
 
-    def _bundle(self, runs: list[int], tier: int, length: int) -> tuple[Tensor, ...]:
-        """Indices that let runs of one tier and length attend in one call."""
-        starts = self.batch.starts[runs]
+    def _bundle(self, runs: list[int], tier: int, length: int, window: int) -> tuple[Tensor, ...]:
+        """Indices that let runs of one tier and length attend in one call, each from the first page in its window."""
+        skipped = np.maximum(self.batch.starts[runs] + 1 - window, 0) // PAGE_TOKENS
+        starts = self.batch.starts[runs] - skipped * PAGE_TOKENS
         blocks = -(-(int(starts.max()) + length) // PAGE_TOKENS)
-        table = self.batch.pages[runs, : self.spec.tiers[tier].kv_heads, :blocks]
-        # A stale page past a run's end may now be another rung's, and read as NaN. The run's first page stands in.
-        stale = np.arange(blocks) * PAGE_TOKENS >= (starts + length)[:, None, None]
-        pages = self._indices(np.where(stale, table[:, :, :1], table))
+        # A stale page past a run's end may now be another rung's, and read as NaN. The run's last page stands in.
+        wanted = skipped[:, None] + np.minimum(np.arange(blocks), (starts[:, None] + length - 1) // PAGE_TOKENS)
+        table = self.batch.pages[runs, : self.spec.tiers[tier].kv_heads]
+        pages = self._indices(np.take_along_axis(table, wanted[:, None], 2))
         along = torch.arange(length, device=pages.device)
         rows = self._indices(self.batch.first_rows[runs])[:, None] + along
         positions = self._indices(starts)[:, None] + along
         written = pages.take_along_dim(positions[:, None] // PAGE_TOKENS, 2).transpose(1, 2)
-        visible = torch.arange(blocks * PAGE_TOKENS, device=pages.device) <= positions[:, None, :, None]
-        return rows, pages, written, positions[:, :, None] % PAGE_TOKENS, visible
+        distances = positions[:, None, :, None] - torch.arange(blocks * PAGE_TOKENS, device=pages.device)
+        return rows, pages, written, positions[:, :, None] % PAGE_TOKENS, (distances >= 0) & (distances < window)
 
-    def _rotate(self, heads: Tensor, gain: Read | None) -> Tensor:
+    def _rotate(self, heads: Tensor, gain: Read | None, angles: Tensor) -> Tensor:
         if gain is not None:
             heads = _normalise(self.spec, heads, heads) * self.backend.gain(gain).view(heads.shape[1:])
-        first, second = heads.chunk(2, -1)
-        return torch.cat([first * self.cos - second * self.sin, second * self.cos + first * self.sin], -1)
+        (first, second), (cos, sin) = heads.chunk(2, -1), angles.chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
     def _norm(self, x: Tensor, norm: Norm, counts: Ints) -> Tensor:
         y = torch.zeros_like(x)
@@ -160,6 +170,8 @@ class _Step:
             if rows.start < rows.stop:
                 product = F.linear(x[rows, : block.inputs], self.backend.matrix(block.read))
                 y[rows, block.start : block.stop] = product.float() * block.scale
+                if block.bias:
+                    y[rows, block.start : block.stop] += self.backend.gain(block.bias)
         return y
 
     def _indices(self, array: Ints) -> Tensor:

@@ -46,7 +46,7 @@ def _facts(ladder: Ladder) -> dict[str, Any]:
     return {
         "name": top.name,
         "revision": top.revision or None,
-        "family": top.spec.family.value,
+        "family": top.spec.architecture if top.spec.type == "llama" else top.spec.family.value,
         "nested": all(len(lineup.within(tier.index)) == tier.index + 1 for tier in lineup.tiers),
         "layers": top.spec.n_layers,
         "vocab_size": lineup.vocab_size,

@@ -44,6 +44,7 @@ class Executor:
         self._tops = {tier.rung: tier for tier in tiers}
         self._most_ids = max(tier.vocab_size for tier in tiers)
         self._editor = Editor(ladder.top.vocabulary, self._most_ids)
+        self._has_horizons = bool(ladder.lineup.short_contexts)
         self._on_gpu = backends.rungs[0].setup.device.type == "cuda"
 
     def launch(self, step: Step, previous: Flight | None) -> Flight:
@@ -102,7 +103,8 @@ class Executor:
         levels, starts, lengths = np.array([self._levels[runs.tiers], runs.starts, runs.lengths], np.int32)
         pages = self._cache.table(runs.page_rows, top.kv_heads, int(ends.max()))
         output_rows, output_levels = np.array([rows, self._levels[tiers]], np.int32)
-        return Batch(levels, starts, lengths, pages, tokens, carried, output_rows, output_levels), samples
+        horizons = table.horizon[runs.slots].astype(np.int32) if self._has_horizons else None
+        return Batch(levels, starts, lengths, pages, tokens, carried, output_rows, output_levels, horizons), samples
 
     def _draws(self, slots: Ints, positions: Ints) -> Draws:
         temperature, top_k, top_p, min_p = self._table.filters.take(slots, 1).astype(np.float32)

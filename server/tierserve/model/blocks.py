@@ -9,14 +9,15 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tierserve.model.spec import Span, Spec
+from tierserve.model.spec import Activation, Span, Spec
 
 Read = Callable[[], Tensor]  # gives a CPU tensor of any float type and any strides
+Angles = Callable[[int], Tensor]  # gives the table of `angles.rotary_table` for sequences of up to so many tokens
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """For the rows of `tiers`: y[start:stop] = scale * weight @ x[:inputs]."""
+    """For the rows of `tiers`: y[start:stop] = scale * weight @ x[:inputs] + bias."""
 
     tiers: range
     start: int
@@ -24,6 +25,7 @@ class Block:
     inputs: int
     read: Read  # [stop - start, inputs]
     scale: float = 1.0
+    bias: Read | None = None  # [stop - start]
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +59,9 @@ class Attention:
     layer: int
     q_gain: Read | None  # [heads * head_dim] of the top tier; None where heads are not normalised
     k_gain: Read | None
+    angles: Angles  # layers that rotate alike share it
+    window: int  # how many positions a query sees, its own included
+    scale: float  # of the scores
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,15 +70,19 @@ class Layer:
     qkv: Matrix  # gives the records that `Attention` describes
     attention: Attention
     out: Matrix
+    attn_branch_norm: Norm | None  # of the branch, before it is added
     ffn_norm: Norm
-    up: Matrix  # output 2j goes through silu and multiplies output 2j + 1
+    up: Matrix  # output 2j goes through the activation and multiplies output 2j + 1
+    activation: Activation
     down: Matrix
+    ffn_branch_norm: Norm | None
 
 
 @dataclass(frozen=True, eq=False)
 class Network:
     spec: Spec
     embedding: Read  # [vocab_size, the top tier's width]
+    embedding_scale: float
     layers: tuple[Layer, ...]
     final_norm: Norm
     readout: Matrix

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,16 +10,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tierserve.errors import ModelError
+from tierserve.model.architectures import find_adapter
 from tierserve.model.config import parse_spec
 from tierserve.model.files import DTYPES, HUB_CONFIG_FILE, SPEC_FILE, StoredTensor, read_json, stored_tensors
 from tierserve.model.layout import Shape, Sources, tensor_shapes
-from tierserve.model.llama import llama_sources, llama_spec
 from tierserve.model.model import LazyWeights
 from tierserve.model.released import is_released, released_sources, released_spec
 from tierserve.model.spec import Spec
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+Part = tuple[str, slice]  # a stored tensor, and some of its rows
 
 
 def read_checkpoint(folder: Path) -> tuple[Spec, LazyWeights]:
@@ -38,22 +41,34 @@ def read_checkpoint(folder: Path) -> tuple[Spec, LazyWeights]:
             spec = parse_spec(config)
             sources = {name: {name: shape} for name, shape in tensor_shapes(spec).items()}
         else:
-            spec = llama_spec(config)
+            adapter = find_adapter(config)
+            stored = {ours: tensor for name, tensor in stored.items() if (ours := adapter.text_name(name))}
+            spec = adapter.spec(config)
             spec = replace(spec, tie_embeddings=spec.tie_embeddings and "lm_head.weight" not in stored)
-            sources = llama_sources(spec)
+            sources = adapter.sources(spec)
     except ModelError as error:
         raise ModelError(f"{file}: {error}") from error
-    if mismatch := _mismatch(shapes, sources):
+    parts, expected = _locate(sources)
+    if mismatch := _mismatch({name: tensor.shape for name, tensor in stored.items()}, expected):
         raise ModelError(f"{file} does not match the weights beside it: {mismatch}. Use the two files of one model.")
     for name, tensor in stored.items():
         if tensor.dtype not in DTYPES:
             raise ModelError(f"{tensor.path} holds {name} as {tensor.dtype}: use weights in {', '.join(DTYPES)}.")
-    readers = {name: partial(_stacked, [stored[part] for part in parts]) for name, parts in sources.items()}
-    return spec, LazyWeights(readers)
+    return spec, LazyWeights({name: partial(_stacked, stored, each) for name, each in parts.items()})
 
 
-def _mismatch(found: Mapping[str, Shape], sources: Sources) -> str | None:
-    expected = {name: shape for parts in sources.values() for name, shape in parts.items()}
+def _locate(sources: Sources) -> tuple[dict[str, list[Part]], dict[str, Shape]]:
+    """The parts of each export name, and the shape that each stored tensor must have."""
+    parts, shapes, taken = {name: list[Part]() for name in sources}, {}, Counter[str]()
+    for name, wanted in sources.items():
+        for source, (rows, *columns) in wanted.items():
+            parts[name].append((source, slice(taken[source], taken[source] + rows)))
+            taken[source] += rows
+            shapes[source] = (taken[source], *columns)
+    return parts, shapes
+
+
+def _mismatch(found: Mapping[str, Shape], expected: Mapping[str, Shape]) -> str | None:
     faults = [
         f"{name} is {list(found[name])} but should be {list(shape)}" if name in found else f"{name} is missing"
         for name, shape in expected.items()
@@ -65,7 +80,8 @@ def _mismatch(found: Mapping[str, Shape], sources: Sources) -> str | None:
     return faults[0] if faults else None
 
 
-def _stacked(parts: Sequence[StoredTensor]) -> Tensor:
+def _stacked(stored: Mapping[str, StoredTensor], parts: Sequence[Part]) -> Tensor:
     import torch
 
-    return parts[0].read() if len(parts) == 1 else torch.cat([part.read() for part in parts])
+    tensors = [stored[name].read()[rows] for name, rows in parts]
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)

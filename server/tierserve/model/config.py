@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, fields
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from tierserve.errors import ModelError
-from tierserve.model.spec import Spec
+from tierserve.model.spec import Activation, Rotary, Rounding, Spec
 
 FORMAT_VERSION = 1  # of the keys that we add; a file without them is in the authors' format and has no version
 
@@ -30,6 +30,13 @@ def _by_size(rule: Rule) -> Rule:
         lambda value: (
             isinstance(value, Mapping) and all(str(k).isdecimal() and rule.holds(v) for k, v in value.items())
         ),
+    )
+
+
+def _list_of(rule: Rule) -> Rule:
+    return Rule(
+        f"a list in which each is {rule.wanted}",
+        lambda value: isinstance(value, list | tuple) and all(map(rule.holds, value)),
     )
 
 
@@ -53,6 +60,18 @@ NAME = Rule(  # it ends up in model ids, headers and metric labels
     ),
 )
 
+WHOLE = Rule("a whole number", lambda value: type(value) is int and value >= 0)
+ROTARY_RULES = {"features": WHOLE, "theta": POSITIVE, "scale": POSITIVE}
+ROTARY_RULES |= dict.fromkeys(("divisors", "long_divisors"), _list_of(POSITIVE))
+ROTARY = Rule(
+    f"an object with {', '.join(ROTARY_RULES)}, of which only the first is needed",
+    lambda value: (
+        isinstance(value, Mapping)
+        and "features" in value
+        and all(key in ROTARY_RULES and ROTARY_RULES[key].holds(each) for key, each in value.items())
+    ),
+)
+
 SHELL_RULES = {
     "trunk_norm": _one_of("group", "block", "cumulative"),
     "terminal_norm": _one_of("full", "trunk"),
@@ -62,14 +81,24 @@ SHELL_RULES = {
     "width_router": FLAG,
     "width_router_hidden": COUNT,
 }
+LLAMA_RULES = {
+    "architecture": NAME,
+    **dict.fromkeys(("n_heads", "n_kv_heads", "short_context"), COUNT),
+    **dict.fromkeys(("tie_embeddings", "head_norms", "branch_norms"), FLAG),
+    **dict.fromkeys(("embedding_scale", "attention_scale"), POSITIVE),
+    "biases": _list_of(_one_of("attn.qkv", "attn.out", "mlp.w1", "mlp.w3", "mlp.w2")),
+    "activation": _one_of(*get_args(Activation)),
+    "gain_offset": NUMBER,
+    "rotaries": _list_of(ROTARY),
+    "windows": _list_of(WHOLE),
+}
 OWN_RULES = {
     "tier_names": _by_size(NAME),
     "tier_losses": _by_size(NUMBER),
     "keep_trunk_norm": FLAG,
-    "n_heads": COUNT,
-    "n_kv_heads": COUNT,
     "rope_theta": POSITIVE,
-    "tie_embeddings": FLAG,
+    "rope_rounding": _one_of(*get_args(Rounding)),
+    **LLAMA_RULES,
 }
 RULES = {
     "type": _one_of("shell", "dense", "llama"),
@@ -115,11 +144,11 @@ def parse_spec(config: Mapping[str, Any]) -> Spec:
     values.setdefault("width_multiplier", values["base_width"] / values["proxy_width"])
     values.setdefault("ffn_expansion", values["ffn_hidden"] / values["base_width"])
     del values["proxy_width"]
-    values["supported"] = tuple(values["supported"])
-    values["trained"] = tuple(values.get("trained", values["supported"]))
+    values.setdefault("trained", values["supported"])
+    values["rotaries"] = [Rotary(**_frozen(rotary)) for rotary in values.get("rotaries", ())]
     for key in ("tier_names", "tier_losses"):
         values[key] = {int(size): value for size, value in values.get(key, {}).items()}
-    spec = Spec(**values)
+    spec = Spec(**_frozen(values))
     _check_consistent(spec)
     return spec
 
@@ -127,7 +156,7 @@ def parse_spec(config: Mapping[str, Any]) -> Spec:
 def spec_json(spec: Spec) -> dict[str, Any]:
     """Spells out the authors' keys. Ours, and their version, appear only where they say something."""
     values: dict[str, Any] = json.loads(json.dumps(asdict(spec)))
-    usual = {field.name for field in fields(spec) if values[field.name] in (field.default, {})}
+    usual = {field.name for field in fields(spec) if values[field.name] in (field.default, {}, [])}
     left_out = {*(usual & OWN_RULES.keys()), *(SHELL_RULES if spec.type != "shell" else ())}
     if spec.type != "dense":
         left_out.add("mode")
@@ -135,6 +164,10 @@ def spec_json(spec: Spec) -> dict[str, Any]:
     if spec.type == "llama" or config.keys() & OWN_RULES.keys():
         config["format_version"] = FORMAT_VERSION
     return config
+
+
+def _frozen(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
 
 
 def _checked(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -167,8 +200,19 @@ def _check_consistent(spec: Spec) -> None:
             )
         if top.heads == 0 or top.heads % top.kv_heads:
             raise ModelError(f"The {top.heads} attention heads must be a multiple of the {top.kv_heads} KV heads.")
-    elif spec.n_heads or spec.n_kv_heads or spec.tie_embeddings:
-        raise ModelError("'n_heads', 'n_kv_heads' and 'tie_embeddings' are for models of type llama: remove them.")
+        if ("mlp.w1" in spec.biases) != ("mlp.w3" in spec.biases):
+            raise ModelError("'biases' must have both mlp.w1 and mlp.w3, or neither.")
+        if spec.rotaries and spec.rope_theta != Spec.rope_theta:
+            raise ModelError("Each of 'rotaries' has a theta of its own: remove 'rope_theta'.")
+        for rotary in spec.rotaries:
+            lengths = {2 * len(divisors) for divisors in (rotary.divisors, rotary.long_divisors) if divisors}
+            if rotary.features % 2 or rotary.features > spec.head_dim or lengths - {rotary.features}:
+                raise ModelError(
+                    f"A rotation of {rotary.features} features does not fit: they must be an even number, "
+                    f"at most 'head_dim' ({spec.head_dim}), with one divisor for each pair."
+                )
+    elif stray := [repr(key) for key in LLAMA_RULES if key in spec_json(spec)]:
+        raise ModelError(f"Some keys are for models of type llama: remove {', '.join(stray)}.")
     elif spec.base_width % spec.head_dim:
         raise ModelError(f"'head_dim' ({spec.head_dim}) must divide 'base_width' ({spec.base_width}).")
     names = [tier.name.lower() for tier in spec.tiers]

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from tierserve.model import effective
-from tierserve.model.blocks import Attention, Block, Layer, Matrix, Network, Norm, Read
+from tierserve.model.angles import paired_order, rotary_table
+from tierserve.model.blocks import Angles, Attention, Block, Layer, Matrix, Network, Norm, Read
 from tierserve.model.layout import matrix_shapes
 from tierserve.model.model import Model
-from tierserve.model.spec import Family, Spec
+from tierserve.model.spec import Family, Rotary, Spec
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,19 @@ def describe(model: Model) -> Network:
         attention, up, down, readout = stair, stair, stair, apart
 
     @cache  # tiers with the same gain get the same reader, so a back end keeps one copy
-    def gain(name: str, width: int = top.width) -> Read:
-        return lambda: model.weights[name][:width]
+    def gain(name: str, width: int) -> Read:
+        return lambda: model.weights[name][:width].float() + spec.gain_offset
+
+    def head_gain(name: str, heads: int, order: list[int]) -> Read | None:
+        def read() -> Tensor:
+            stored = gain(name, heads * spec.head_dim)().view(-1, spec.head_dim)  # of each head, or one for all
+            return stored[:, order].expand(heads, -1).flatten()
+
+        return read if name in model.weights else None
+
+    @cache
+    def angles(rotary: Rotary) -> Angles:
+        return partial(rotary_table, spec, rotary)
 
     trunk_spans = tuple(spec.trunk_spans(tier.size) for tier in spec.tiers)
 
@@ -45,21 +57,32 @@ def describe(model: Model) -> Network:
 
     def layer(index: int) -> Layer:
         prefix, matrix = f"blocks.{index}", partial(_matrix, model, index)
-        q_gain, k_gain = (f"{prefix}.attn.{head}_norm.weight" for head in "qk")
-        head_gains = (gain(q_gain), gain(k_gain)) if q_gain in model.weights else (None, None)
+        order = paired_order(spec.head_dim, spec.rotary(index))
+        records = ("attn.qkv", "attn.gate") if spec.gated_attention else ("attn.qkv",)
         return Layer(
             attn_norm=norm(f"{prefix}.attn_norm.weight"),
-            qkv=matrix(attention, ("attn.qkv", "attn.gate") if spec.gated_attention else ("attn.qkv",), _records),
-            attention=Attention(index, *head_gains),
+            qkv=matrix(attention, records, partial(_records, order)),
+            attention=Attention(
+                layer=index,
+                q_gain=head_gain(f"{prefix}.attn.q_norm.weight", top.heads, order),
+                k_gain=head_gain(f"{prefix}.attn.k_norm.weight", top.kv_heads, order),
+                angles=angles(spec.rotary(index)),
+                window=spec.window(index),
+                scale=spec.attention_scale or spec.head_dim**-0.5,
+            ),
             out=matrix(attention, ("attn.out",), _alone, spec.branch_scale),
+            attn_branch_norm=norm(f"{prefix}.attn_branch_norm.weight") if spec.branch_norms else None,
             ffn_norm=norm(f"{prefix}.ffn_norm.weight"),
             up=matrix(up, ("mlp.w1", "mlp.w3"), _interleaved),
+            activation=spec.activation,
             down=matrix(down, ("mlp.w2",), _alone, spec.branch_scale / spec.ffn_expansion),
+            ffn_branch_norm=norm(f"{prefix}.ffn_branch_norm.weight") if spec.branch_norms else None,
         )
 
     return Network(
         spec=spec,
         embedding=lambda: model.weights["embed.weight"][:, : top.width],
+        embedding_scale=spec.embedding_scale,
         layers=tuple(layer(index) for index in range(spec.n_layers)),
         final_norm=Norm(
             tuple(spec.terminal_spans(tier.size) for tier in spec.tiers),
@@ -101,12 +124,16 @@ def _matrix(
     def outputs(size: int) -> int:
         return sum(matrix_shapes(spec, size)[name][0] for name in names) if size else 0
 
+    def bias() -> Tensor:
+        return join(spec, [model.weights[f"blocks.{layer}.{name}.bias"][:, None] for name in names])[:, 0]
+
     def block(step: Step) -> Block:
         def read() -> Tensor:
             return join(spec, [_rows(model, layer, name, step) for name in names])
 
         inputs = matrix_shapes(spec, step.size)[names[0]][1]
-        return Block(step.tiers, outputs(step.below), outputs(step.size), inputs, read, scale)
+        start, stop = outputs(step.below), outputs(step.size)
+        return Block(step.tiers, start, stop, inputs, read, scale, bias if names[0] in spec.biases else None)
 
     return Matrix(tuple(map(block, steps)))
 
@@ -127,8 +154,8 @@ def _interleaved(spec: Spec, matrices: list[Tensor]) -> Tensor:
     return torch.stack(matrices, dim=1).flatten(0, 1)
 
 
-def _records(spec: Spec, matrices: list[Tensor]) -> Tensor:
-    """Gathers the queries, key, value and gates of each KV head."""
+def _records(order: list[int], spec: Spec, matrices: list[Tensor]) -> Tensor:
+    """Gathers the queries, key, value and gates of each KV head, with the first two's features in `order`."""
     qkv, *gate = matrices
     top = spec.tiers[-1]
     group = top.heads // top.kv_heads
@@ -136,4 +163,5 @@ def _records(spec: Spec, matrices: list[Tensor]) -> Tensor:
     keys = len(qkv) // units // (group + 2)
     parts = [*qkv.unflatten(0, (units, -1)).split([group * keys, keys, keys], dim=1), *gate]
     kv_heads = units * keys // spec.head_dim
-    return torch.cat([part.reshape(kv_heads, -1, qkv.shape[1]) for part in parts], dim=1).flatten(0, 1)
+    heads = [part.reshape(kv_heads, -1, spec.head_dim, qkv.shape[1]) for part in parts]
+    return torch.cat([heads[0][:, :, order], heads[1][:, :, order], *heads[2:]], dim=1).flatten(0, 2)

@@ -59,6 +59,7 @@ def _standalone_spec(spec: Spec, tier: Tier) -> Spec:
         norm=spec.norm,
         norm_eps=spec.norm_eps,
         rope_theta=spec.rope_theta,
+        rope_rounding=spec.rope_rounding,
         residual_scale=spec.residual_scale,
         width_multiplier=spec.width_multiplier * spec.iota(spec.units(tier.size)),
         init_std=spec.init_std,

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tierserve.errors import ModelError
+from tierserve.model.architectures import hub_spec
 from tierserve.model.config import parse_spec
 from tierserve.model.files import HUB_CONFIG_FILE, INDEX_FILE, SPEC_FILE, read_json, weight_files
 from tierserve.model.layout import Shape
-from tierserve.model.llama import llama_spec
 from tierserve.model.released import is_released, released_spec
 from tierserve.model.spec import Spec
 from tierserve.model.vocabulary import TOKENIZER_FILE, VOCABULARY_FILES
@@ -69,7 +69,7 @@ def remote_spec(snapshot: Snapshot, folder: Path) -> Spec:
     try:
         if is_released(shapes):
             return released_spec(config, shapes)
-        return parse_spec(config) if ours else llama_spec(config)
+        return parse_spec(config) if ours else hub_spec(config)
     except ModelError as error:
         raise ModelError(f"{snapshot.repo}: {error}") from error
 

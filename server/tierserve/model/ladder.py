@@ -60,7 +60,10 @@ class Ladder:
             for index, (place, rung, tier) in enumerate(parts)
         )
         relations = tuple(tuple(self._relation(writer, reader) for reader in tiers) for writer in tiers)
-        return Lineup(tiers, relations, min(rung.model.spec.seq_len for rung in self.rungs))
+        specs = [rung.model.spec for rung in self.rungs]
+        context = min(spec.seq_len for spec in specs)
+        shorts = {spec.short_context for spec in specs if spec.short_context and spec.short_context < context}
+        return Lineup(tiers, relations, context, tuple(sorted(shorts)))
 
     def kv_layout(self, frames: int = 1) -> KVLayout:
         return KVLayout.of([(rung.model.spec, rung.dtype) for rung in self.rungs], frames)

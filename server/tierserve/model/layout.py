@@ -5,7 +5,8 @@ from itertools import pairwise
 from tierserve.model.spec import Family, Spec, Tier
 
 Shape = tuple[int, ...]
-Sources = dict[str, dict[str, Shape]]  # for each export name, the stored tensors whose rows, stacked, make it
+# For each export name, the stored tensors whose rows, stacked, make it. Names that share one take its rows in turn.
+Sources = dict[str, dict[str, Shape]]
 
 
 def tensor_shapes(spec: Spec) -> dict[str, Shape]:
@@ -44,7 +45,7 @@ def tier_parameters(spec: Spec, tier: Tier) -> int:
         matrices = [shape for size in spec.supported if size <= tier.size for shape in _group(spec, size).values()]
     else:
         matrices = list(matrix_shapes(spec, tier.size).values())
-    layer = len(_gains(spec)) * tier.width + sum(rows * columns for rows, columns in matrices)
+    layer = sum(_vectors(spec, tier.size).values()) + sum(rows * columns for rows, columns in matrices)
     tables = 1 if spec.tie_embeddings else 2
     return tables * spec.vocab_size * tier.width + tier.width + spec.n_layers * layer
 
@@ -71,7 +72,7 @@ def _layer_shapes(spec: Spec) -> dict[str, Shape]:
     else:
         suffixes = ("weight_init", "weight_delta") if spec.type == "dense" else ("weight",)
         parts = dict.fromkeys(suffixes, matrix_shapes(spec, top))
-    shapes: dict[str, Shape] = {f"{name}.weight": (spec.width(top),) for name in _gains(spec)}
+    shapes: dict[str, Shape] = {name: (length,) for name, length in _vectors(spec, top).items()}
     return shapes | {f"{name}.{suffix}": shape for suffix, part in parts.items() for name, shape in part.items()}
 
 
@@ -82,5 +83,13 @@ def _group(spec: Spec, size: int) -> dict[str, tuple[int, int]]:
     return {name: (rows - lower[name][0], columns) for name, (rows, columns) in matrix_shapes(spec, size).items()}
 
 
-def _gains(spec: Spec) -> tuple[str, ...]:
-    return ("attn_norm", "ffn_norm", *(() if spec.type == "llama" else ("attn.q_norm", "attn.k_norm")))
+def _vectors(spec: Spec, size: int) -> dict[str, int]:
+    """The length of each gain and bias of a layer."""
+    width = spec.width(size)
+    gains = dict.fromkeys(("attn_norm", "ffn_norm"), width)
+    if spec.type != "llama" or spec.head_norms:
+        gains |= dict.fromkeys(("attn.q_norm", "attn.k_norm"), spec.head_dim if spec.head_norms else width)
+    if spec.branch_norms:
+        gains |= dict.fromkeys(("attn_branch_norm", "ffn_branch_norm"), width)
+    biases = {f"{name}.bias": matrix_shapes(spec, size)[name][0] for name in spec.biases}
+    return {f"{name}.weight": length for name, length in gains.items()} | biases

@@ -55,6 +55,7 @@ class Lineup:
     tiers: tuple[ServedTier, ...]
     relations: tuple[tuple[Relation, ...], ...]  # by the tier that wrote the KV, then the tier that would read it
     seq_len: int  # the shortest context
+    short_contexts: tuple[int, ...] = ()  # the lengths past which a rung rotates every position otherwise (LongRoPE)
 
     @property
     def vocab_size(self) -> int:
@@ -62,6 +63,10 @@ class Lineup:
 
     def tier(self, name: str, param: str = "tier") -> ServedTier:
         return find_tier(self.tiers, name, param)
+
+    def horizon(self, length: int) -> int:
+        """How long a sequence of this length can grow before its KV must be computed anew."""
+        return min((each for each in self.short_contexts if length <= each), default=self.seq_len)
 
     def within(self, tier: int) -> list[int]:
         """The tiers that a pass at `tier` computes exactly, lowest first. The last is `tier` itself."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tierserve.errors import ModelError
+from tierserve.model.angles import rotary_table
 from tierserve.model.spec import Family, Span, Spec, Tier
 
 
@@ -36,15 +37,8 @@ def normalise(x: Tensor, spans: Sequence[Span], spec: Spec) -> Tensor:
     return torch.cat(parts, dim=-1)
 
 
-def rotary_table(length: int, spec: Spec, device: torch.device) -> Tensor:
-    """The cosines and sines, [2, length, 1, head_dim / 2]."""
-    frequencies = spec.rope_theta ** (-torch.arange(0, spec.head_dim, 2, device=device) / spec.head_dim)
-    angles = torch.arange(length, device=device)[:, None, None] * frequencies
-    return torch.stack([angles.cos(), angles.sin()])
-
-
 def rotate(heads: Tensor, table: Tensor) -> Tensor:
-    (first, second), (cos, sin) = heads.chunk(2, dim=-1), table
+    (first, second), (cos, sin) = heads.chunk(2, dim=-1), table[:, None].chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
@@ -194,7 +188,7 @@ class Supernet(nn.Module):
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         if spec.type == "llama":
-            raise ModelError("A Llama model can be served, but not trained or scored: give a supernet instead.")
+            raise ModelError("An ordinary model can be served, but not trained or scored: give a supernet instead.")
         self.spec = spec
         top, shell = spec.supported[-1], spec.type == "shell"
         width = spec.width(top)
@@ -221,7 +215,7 @@ class Supernet(nn.Module):
 
     def trunk(self, ids: Tensor, size: int) -> Tensor:
         x = F.embedding(ids, self.embed.upto(self.spec.width(size)))
-        table = rotary_table(ids.shape[-1], self.spec, ids.device)
+        table = rotary_table(self.spec, self.spec.rotary(0), ids.shape[-1], ids.device)
         for block in self.blocks:
             x = block(x, size, table)
         return x

@@ -79,5 +79,6 @@ def released_sources(spec: Spec) -> Sources:
 def _preset(width: int, ffn_width: int) -> dict[str, Any]:
     for spec in map(parse_spec, PRESETS.values()):
         if (spec.family, spec.base_width, spec.tiers[-1].ffn_width) == (Family.MATFORMER, width, ffn_width):
-            return {key: value for key, value in spec_json(spec).items() if key in UNSEEN_KEYS}
+            # The authors trained these on GPUs, where their rotary table is in bfloat16.
+            return {key: spec_json(spec)[key] for key in UNSEEN_KEYS} | {"rope_rounding": "bfloat16"}
     return {}

@@ -10,6 +10,9 @@ from tierserve.model.lineup import find_tier
 
 FIVE_TIER_NAMES = ("low", "medium", "high", "extra", "max")
 
+Activation = Literal["silu", "gelu_tanh"]
+Rounding = Literal["none", "bfloat16"]
+
 
 class Family(StrEnum):
     SHELL = "shell"
@@ -39,6 +42,17 @@ class Span:
     stats_start: int
     start: int
     stop: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rotary:
+    """Of a head's first `features`, pair j turns by theta^(-2j / features) / divisors[j] radians a position."""
+
+    theta: float = 10_000.0
+    features: int
+    divisors: tuple[float, ...] = ()  # none stands for ones
+    long_divisors: tuple[float, ...] = ()  # for a sequence that is longer than `Spec.short_context`
+    scale: float = 1.0  # of the cosines and sines
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,12 +91,24 @@ class Spec:
     tier_names: Mapping[int, str] = field(default_factory=dict)
     tier_losses: Mapping[int, float] = field(default_factory=dict)
     keep_trunk_norm: bool = False  # an extracted core has one tier, yet keeps its supernet's norm
-
-    # Llama only: the paper's families have width / head_dim heads of each kind.
-    n_heads: int | None = None
-    n_kv_heads: int | None = None
     rope_theta: float = 10_000.0
+    rope_rounding: Rounding = "none"  # of the rotary table, as it was in training
+
+    # For the type llama, which is any ordinary decoder of one tier.
+    architecture: str = "llama"  # only a label
+    n_heads: int | None = None  # the paper's families have width / head_dim heads of each kind
+    n_kv_heads: int | None = None
     tie_embeddings: bool = False
+    biases: tuple[str, ...] = ()  # the matrices that have one
+    activation: Activation = "silu"
+    head_norms: bool = False  # queries and keys are normalised, with one gain for all heads
+    branch_norms: bool = False  # a branch is normalised before it is added
+    gain_offset: float = 0.0  # is added to every stored gain
+    embedding_scale: float = 1.0
+    attention_scale: float | None = None  # by default, 1 / sqrt(head_dim)
+    rotaries: tuple[Rotary, ...] = ()  # repeated over the layers; by default, the whole head turns by `rope_theta`
+    windows: tuple[int, ...] = ()  # repeated likewise: how many positions a query sees, or 0 for all
+    short_context: int | None = None  # LongRoPE: in a longer sequence, every position rotates otherwise
 
     @property
     def family(self) -> Family:
@@ -130,6 +156,15 @@ class Spec:
 
     def terminal_spans(self, size: int) -> tuple[Span, ...]:
         return self.trunk_spans(size) if self.terminal_norm == "trunk" else (Span(0, 0, self.width(size)),)
+
+    def rotary(self, layer: int) -> Rotary:
+        rotaries = self.rotaries or (Rotary(theta=self.rope_theta, features=self.head_dim),)
+        return rotaries[layer % len(rotaries)]
+
+    def window(self, layer: int) -> int:
+        """How many positions a query sees, its own included."""
+        windows = self.windows or (0,)
+        return min(windows[layer % len(windows)] or self.seq_len, self.seq_len)
 
     def kv_values(self, tier: Tier) -> int:
         """How many numbers one token adds to the KV cache."""

@@ -79,7 +79,8 @@ class Drafter:
         of = self._state.table.select(slots)
         # The most drafts for each: its last token needs none, and a step has only so many rows and outputs.
         reads = int((1 + of.all_tiers * of.tier).sum())
-        most = np.minimum(of.limit - of.length - 1, min(self._most_checked // reads - 1, MAX_DRAFTS)) * ~of.stepwise
+        room = np.minimum(of.limit - 1, of.horizon) - of.length
+        most = np.minimum(room, min(self._most_checked // reads - 1, MAX_DRAFTS)) * ~of.stepwise
         if not begun:
             found = [(matched, drafts[: max(count, 0)]) for (matched, drafts), count in zip(found, most, strict=True)]
             offers = [*self._by_lookup(of, found), *self._by_tiers(of, most)]

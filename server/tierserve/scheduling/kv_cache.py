@@ -53,8 +53,9 @@ class Prefix:
     digests: list[bytes] = field(default_factory=list)
 
     @classmethod
-    def salted(cls, salt: str) -> "Prefix":
-        return cls([sha256(b"salt:" + salt.encode(errors="surrogatepass")).digest()])
+    def salted(cls, salt: str, horizon: int) -> "Prefix":
+        """The same tokens have other KV in a sequence with another horizon."""
+        return cls([sha256(f"{horizon}:{salt}".encode(errors="surrogatepass")).digest()])
 
     def extend(self, tokens: list[int], blocks: int) -> None:
         for start in range((len(self.digests) - 1) * PAGE_TOKENS, blocks * PAGE_TOKENS, PAGE_TOKENS):

@@ -5,7 +5,7 @@ from operator import attrgetter
 
 from tierserve.model.kv_layout import PAGE_TOKENS
 from tierserve.model.lineup import Relation
-from tierserve.scheduling.kv_cache import Lease
+from tierserve.scheduling.kv_cache import Lease, Prefix
 from tierserve.scheduling.sequence import Sequence
 from tierserve.scheduling.state import State
 
@@ -71,6 +71,16 @@ class Queues:
                 return
             reading.append(sequence)
             readers.setdefault(sequence.prefix.digests[-1], sequence)
+
+    def restart_past_horizon(self) -> None:
+        """Such a sequence rotates otherwise from its first position on, so no tier has seen any of it."""
+        table = self._table
+        for slot in ((table.horizon < table.length) & (table.length < table.limit)).nonzero()[0].tolist():
+            sequence = self.by_slot[slot]
+            if sequence.lease:
+                self._preempt(sequence)
+            table.horizon[slot] = horizon = self._state.lineup.horizon(int(table.length[slot]))
+            sequence.prefix, table.seen[:, slot] = Prefix.salted(sequence.request.cache_salt, horizon), 0
 
     def make_room(self, sequence: Sequence, tokens: int) -> bool:
         """Grows a running sequence's lease, and says whether that cost nobody any pages."""

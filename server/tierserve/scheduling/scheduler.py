@@ -63,7 +63,7 @@ class Scheduler:
         if (shed := self._to_shed(requests)) is None:
             wait = now - min(sequence.request.arrival for sequence in queues.waiting or queues.running)
             return Refusal("queue_full", requests[0].max_tier, wait, min(wait, LONGEST_RETRY))
-        group = [Sequence.enter(request, table, self.state.lineup.vocab_size) for request in requests]
+        group = [Sequence.enter(request, table, self.state.lineup) for request in requests]
         verdict = None
         try:
             for sequence, allowed in zip(group, choices, strict=True):
@@ -102,6 +102,8 @@ class Scheduler:
         """Chooses a step. The caller launches it, then tells `outputs`: `launched`, and later `record`."""
         if now >= self._review_at:
             self._review(now)
+        if self.state.lineup.short_contexts:
+            self.queues.restart_past_horizon()
         cutoff = min(map(_cutoff, self.outputs.truncating), default=inf)
         while True:
             self.queues.start_waiting(now)

@@ -7,6 +7,7 @@ prefix hits, preemption, moves between siblings and the checking of drafts are a
 from dataclasses import dataclass, field
 from math import inf
 
+from tierserve.model.lineup import Lineup
 from tierserve.scheduling.kv_cache import Lease, Prefix
 from tierserve.scheduling.messages import CutReason, Request, Score
 from tierserve.scheduling.table import RequestTable
@@ -37,11 +38,12 @@ class Sequence:
     ended: bool = False
 
     @classmethod
-    def enter(cls, request: Request, table: RequestTable, vocab_size: int) -> "Sequence":
+    def enter(cls, request: Request, table: RequestTable, lineup: Lineup) -> "Sequence":
         """Takes a slot and fills it in, all but the tiers."""
         slot, prompt, sampling, budget = table.take_slot(), len(request.prompt), request.sampling, request.budget
         table.prompt[slot] = table.length[slot] = prompt
         table.limit[slot] = prompt + max(request.max_tokens, 1)
+        table.horizon[slot] = horizon = lineup.horizon(prompt)
         table.unscored[slot] = 0 if request.score_prompt else prompt - 1
         table.priority[slot] = min(max(request.priority, -MOST_PRIORITY), MOST_PRIORITY)
         table.arrival[slot] = table.advanced_at[slot] = request.arrival
@@ -52,9 +54,16 @@ class Sequence:
         table.all_tiers[slot], table.silent[slot] = request.tier_logprobs, not request.max_tokens
         table.seed[slot] = sampling.noise_seed
         temperature = sampling.temperature if sampling.temperature >= COLDEST else 0.0
-        table.filters[:, slot] = temperature, min(max(sampling.top_k, 0), vocab_size), sampling.top_p, sampling.min_p
+        table.filters[:, slot] = (
+            temperature,
+            min(max(sampling.top_k, 0), lineup.vocab_size),
+            sampling.top_p,
+            sampling.min_p,
+        )
         penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
         table.stepwise[slot] = stepwise = bool(penalised or sampling.grammar)
         scored = request.top_logprobs is not None or request.tier_logprobs
         edited = bool(stepwise or sampling.logit_bias or request.min_tokens)
-        return cls(request, slot, list(request.prompt), Prefix.salted(request.cache_salt), prompt, scored, edited)
+        return cls(
+            request, slot, list(request.prompt), Prefix.salted(request.cache_salt, horizon), prompt, scored, edited
+        )

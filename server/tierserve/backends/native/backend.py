@@ -43,7 +43,7 @@ class NativeBackend:
     name = "native"
 
     def __init__(self, network: Network, setup: Setup, shared: tuple[Workspace, Paging] | None = None) -> None:
-        self.setup = setup
+        self.setup, self._short_context = setup, network.spec.short_context
         self.instruction_set = choose_instruction_set()
         alone = lone_layout(network.spec, setup)
         workspace, paging = shared or (Workspace(setup.threads, alone.pool_bytes), alone.pagings[0])
@@ -59,9 +59,8 @@ class NativeBackend:
         tokens = batch.tokens
         if previous is not None:
             tokens = np.where(batch.carried < 0, tokens, previous.numpy()[batch.carried]).astype(np.int32)
-        self._program.forward(
-            batch.tiers, batch.starts, batch.lengths, batch.pages, tokens, batch.output_rows, batch.output_tiers
-        )
+        runs = batch.tiers, batch.starts, batch.angle_starts(self._short_context), batch.lengths
+        self._program.forward(*runs, batch.pages, tokens, batch.output_rows, batch.output_tiers)
         return torch.from_numpy(self._logits[: len(batch.output_rows)])
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:

@@ -12,9 +12,10 @@ from tierserve.backends.batch import Floats
 from tierserve.backends.native import _kernels as kernels
 from tierserve.model.blocks import Attention, Matrix, Norm, Read
 from tierserve.model.kv_layout import Paging
-from tierserve.model.spec import Spec
+from tierserve.model.spec import Activation, Spec
 
 SLICE_ROWS = 512  # of a weight are held in float32 at a time; it is a whole number of panels
+GATES: dict[Activation, kernels.Epilogue] = {"silu": kernels.Epilogue.swiglu, "gelu_tanh": kernels.Epilogue.geglu}
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,13 @@ class Recorder:
         self._top = spec.tiers[-1]
         self._head_dim = spec.head_dim
         self._layer_stride = paging.layer_stride
+        context = setup.context(spec)
         limits = kernels.Limits(
-            spec.vocab_size, pages=paging.page_limit, rows=setup.max_rows, outputs=setup.max_outputs
+            spec.vocab_size,
+            pages=paging.page_limit,
+            rows=setup.max_rows,
+            outputs=setup.max_outputs,
+            angles=context + (spec.short_context or 0),
         )
         heads = kernels.Heads(
             size=spec.head_dim,
@@ -42,17 +48,17 @@ class Recorder:
             centred=spec.norm == "layer",
             epsilon=spec.norm_eps,
             of_tier=[tier.kv_heads for tier in spec.tiers],
-            frequencies=[spec.rope_theta ** (-pair / spec.head_dim) for pair in range(0, spec.head_dim, 2)],
         )
         widths = [tier.width for tier in spec.tiers]
         program = kernels.Program(instruction_set, kernels.DType[setup.dtype], workspace, limits, widths, heads)
         self.program = program
         # A layer has finished with an operation's result before the next layer makes its own, so they share.
         self._buffer = cache(lambda operation, width: program.buffer(width))
+        self._table = cache(lambda angles: program.rotary_table(_floats(angles(context))))
 
-    def embed(self, table: Read) -> Rows:
+    def embed(self, table: Read, scale: float) -> Rows:
         y = self._buffer("embed", self._top.width)
-        self.program.embed(y)
+        self.program.embed(y, scale)
         for first, values in _slices(table()):
             self.program.load_embedding(first, values)
         return Rows(y)
@@ -66,15 +72,20 @@ class Recorder:
     def attend(self, records: Rows, attention: Attention) -> Rows:
         y = self._buffer("attend", self._top.heads * self._head_dim)
         gains = [_floats(read()) if read else np.empty(0, np.float32) for read in (attention.q_gain, attention.k_gain)]
-        self.program.attend(attention.layer * self._layer_stride, records.buffer, y, *gains)
+        table, first_tile = self._table(attention.angles), attention.layer * self._layer_stride
+        self.program.attend(first_tile, records.buffer, y, table, attention.window, attention.scale, *gains)
         kernels.trim_heap()  # once a layer
         return Rows(y)
 
-    def swiglu(self, x: Rows, matrix: Matrix) -> Rows:
-        return self._product(x, matrix, kernels.Epilogue.swiglu, self._buffer("swiglu", matrix.outputs // 2))
+    def glu(self, x: Rows, matrix: Matrix, activation: Activation) -> Rows:
+        return self._product(x, matrix, GATES[activation], self._buffer("glu", matrix.outputs // 2))
 
-    def add_linear(self, residual: Rows, x: Rows, matrix: Matrix) -> Rows:
-        return self._product(x, matrix, kernels.Epilogue.add, residual.buffer)
+    def add_linear(self, residual: Rows, x: Rows, matrix: Matrix, norm: Norm | None) -> Rows:
+        if norm is None:
+            return self._product(x, matrix, kernels.Epilogue.add, residual.buffer)
+        branch = self._product(x, matrix, kernels.Epilogue.store, self._buffer("branch", matrix.outputs))
+        self.program.add_norm(self._norm(norm), branch.buffer, residual.buffer)
+        return residual
 
     def readout(self, x: Rows, norm: Norm, matrix: Matrix) -> Rows:
         """The logits go to the program's own buffer."""
@@ -95,6 +106,8 @@ class Recorder:
         for index, block in sorted(enumerate(matrix.blocks), key=lambda entry: -entry[1].inputs):
             for first, values in _slices(block.read()):
                 self.program.load_block(product, index, first, values)
+            if block.bias:
+                self.program.load_bias(product, index, _floats(block.bias()))
 
 
 def _blocks(matrix: Matrix) -> list[kernels.Block]:

@@ -27,15 +27,17 @@ class Descriptor:
 
     def __init__(self, spec: Spec, setup: Setup, rows: int, piece_rows: tuple[int, int]) -> None:
         """`piece_rows` is how many rows an attention tile takes, of a short run and of a long one."""
-        self.piece_rows = piece_rows
+        self.piece_rows, self.short_context = piece_rows, spec.short_context
         self.kv_heads = np.array([tier.kv_heads for tier in spec.tiers], np.int32)
         self.outputs = min(setup.max_outputs, rows * len(spec.tiers))
         self.long_pieces = rows // (SHORT_RUN + 1) + rows // piece_rows[1]
-        runs, blocks = min(rows, setup.max_outputs), math.ceil(spec.seq_len / PAGE_TOKENS)
+        runs, blocks = min(rows, setup.max_outputs), math.ceil(setup.context(spec) / PAGE_TOKENS)
         sizes = {
             **dict.fromkeys(["row_stairs", "output_stairs"], len(spec.tiers) + 1),  # so entry 0 is the count
             **dict.fromkeys(["block_count", "short_count", "long_count"], 1),
-            **dict.fromkeys(["tokens", "carried", "positions", "row_tiers", "row_heads", "row_runs"], rows),
+            **dict.fromkeys(
+                ["tokens", "carried", "positions", "angle_rows", "row_tiers", "row_heads", "row_runs"], rows
+            ),
             **dict.fromkeys(["output_rows", "output_tiers"], self.outputs),
             "short_pieces": rows * 5,
             "long_pieces": max(self.long_pieces, 1) * 5,
@@ -67,6 +69,7 @@ class Descriptor:
             "tokens": batch.tokens,
             "carried": batch.carried,
             "positions": batch.positions,
+            "angle_rows": batch.angle_rows(self.short_context),
             "row_tiers": row_tiers,
             "row_heads": self.kv_heads[row_tiers],
             "row_runs": batch.row_runs,

@@ -26,7 +26,7 @@ class Memory:
     def __init__(self, spec: Spec, setup: Setup, workspace: Workspace | None = None, rung: int = 0) -> None:
         workspace = workspace or Workspace(KVPool.zeros(lone_layout(spec, setup), setup.device))
         self.device, self.dtype = setup.device, getattr(torch, setup.dtype)
-        self.weights = Weights(spec, self.device, self.dtype)
+        self.weights = Weights(spec, self.device, self.dtype, setup.context(spec))
         self.cache = workspace.pool.layers(rung, self.dtype)
         self.previous = torch.zeros(setup.max_outputs, dtype=torch.int64, device=self.device)
         self.logits = torch.zeros(setup.max_outputs, pitch(spec.vocab_size), device=self.device)

@@ -18,7 +18,7 @@ from tierserve.backends.triton.launch import Launch
 from tierserve.backends.triton.memory import Memory
 from tierserve.backends.triton.tiles import Role, Target, Tile
 from tierserve.model.blocks import Attention, Matrix, Norm, Read
-from tierserve.model.spec import Spec
+from tierserve.model.spec import Activation, Spec
 
 
 @dataclass
@@ -45,13 +45,14 @@ class Recorder:
         self.separate_readouts = False
         self.residuals = [memory.activation(name, (rows, self.top.width), torch.float32) for name in ("even", "odd")]
 
-    def embed(self, table: Read) -> Rows:
+    def embed(self, table: Read, scale: float) -> Rows:
         x, width, rows = self.residuals[0], self.top.width, tiles.rows_per_program(1, self.target)
         arguments = dict(
             table=self.weights.tensor(table, (self.spec.vocab_size, width), self.memory.dtype),
             x=x,
             **self._sections("tokens", "carried", row_count="row_stairs"),
             previous=self.memory.previous,
+            scale=scale,
             width=width,
             pitch=x.stride(0),
             ROWS=rows,
@@ -62,7 +63,7 @@ class Recorder:
 
     def norm(self, x: Rows, norm: Norm) -> Rows:
         self.residuals.reverse()
-        y = self._norm(x, norm, gather=False)
+        y = self._norm(x, norm, "normed", summed=self.residuals[0])
         x.values, x.branch = self.residuals[0], None
         return y
 
@@ -71,20 +72,22 @@ class Recorder:
         self.trunk.append(self._matmul("linear", self.rows, x, matrix, y))
         return Rows(y[0])
 
-    def swiglu(self, x: Rows, matrix: Matrix) -> Rows:
+    def glu(self, x: Rows, matrix: Matrix, activation: Activation) -> Rows:
         y = self.memory.activation("hidden", (1, self.rows, matrix.outputs // 2))
-        self.trunk.append(self._matmul("swiglu", self.rows, x, matrix, y))
+        self.trunk.append(self._matmul("glu", self.rows, x, matrix, y, activation))
         return Rows(y[0])
 
-    def add_linear(self, residual: Rows, x: Rows, matrix: Matrix) -> Rows:
+    def add_linear(self, residual: Rows, x: Rows, matrix: Matrix, norm: Norm | None) -> Rows:
         splits = tiles.matmul_tile("branch", self.rows, self.memory.dtype, self.target).splits
         y = self.memory.activation("branch", (splits, self.rows, matrix.outputs), torch.float32 if splits > 1 else None)
         self.trunk.append(self._matmul("branch", self.rows, x, matrix, y))
+        if norm:
+            y = self._norm(Rows(y[0], y[1:] if splits > 1 else None), norm, "normed branch").values[None]
         return Rows(residual.values, y)
 
     def readout(self, x: Rows, norm: Norm, matrix: Matrix) -> Rows:
         """The product stays out of the graph: a step's rows say little of how many outputs it has."""
-        normed = self._norm(x, norm, gather=True)
+        normed = self._norm(x, norm, "normed", gather=True)
         self.separate_readouts = all(len(block.tiers) == 1 for block in matrix.blocks)
         for outputs in tiles.padded_counts(self.step.outputs):
             self.readouts[outputs] = self._matmul("readout", outputs, normed, matrix, self.memory.logits[None])
@@ -116,7 +119,7 @@ class Recorder:
             "GATED": spec.gated_attention,
         }
         self._rotate(records, attention, layout | paging | {"query_pitch": queries.stride(0)})
-        shared = layout | paging | result
+        shared = layout | paging | result | {"scale": math.log2(math.e) * attention.scale, "window": attention.window}
         if self.rows > tiles.SHORT_RUN:
             self._attention("long", self.long, self.step.long_pieces, 1, shared)
         self._attention("short", self.short, min(self.rows, self.setup.max_outputs), splits, shared)
@@ -127,17 +130,19 @@ class Recorder:
         return Rows(y)
 
     def _rotate(self, records: Rows, attention: Attention, shared: dict[str, Any]) -> None:
+        angles = self.weights.angles(attention.angles)
+
         def gain(read: Read | None, heads: int) -> Tensor:
             size = (heads * self.spec.head_dim,)
-            return self.weights.tensor(read, size, torch.float32) if read else self.weights.angles  # never read
+            return self.weights.tensor(read, size, torch.float32) if read else angles  # never read
 
         count = tiles.rows_per_program(16, self.target)
         arguments = dict(
             records=records.values,
             q_gain=gain(attention.q_gain, self.top.heads),
             k_gain=gain(attention.k_gain, self.top.kv_heads),
-            angles=self.weights.angles,
-            **self._sections("positions", "row_heads", "row_runs", row_count="row_stairs"),
+            angles=angles,
+            **self._sections("positions", "angle_rows", "row_heads", "row_runs", row_count="row_stairs"),
             eps=self.spec.norm_eps,
             RECORDS=count,
             KV_HEADS=self.top.kv_heads,
@@ -150,7 +155,6 @@ class Recorder:
     def _attention(self, kind: str, tile: Tile, pieces: int, splits: int, shared: dict[str, Any]) -> None:
         arguments = dict(
             **self._sections(pieces=f"{kind}_pieces", piece_count=f"{kind}_count"),
-            scale=math.log2(math.e) / math.sqrt(self.spec.head_dim),
             QUERIES=tile.rows,
             KEYS=tile.columns,
             SPLIT=splits > 1,
@@ -158,14 +162,15 @@ class Recorder:
         grid = (self.top.kv_heads, tiles.piece_programs(pieces, self.target), splits)
         self.trunk.append(Launch(paged_attention, grid, arguments | shared, tile.warps, tile.stages))
 
-    def _norm(self, x: Rows, norm: Norm, gather: bool) -> Rows:
+    def _norm(self, x: Rows, norm: Norm, name: str, summed: Tensor | None = None, gather: bool = False) -> Rows:
+        """Normalises the sum of `x` and its branch into the activation `name`, and keeps the sum in `summed`."""
         packed, rows = self.weights.norm(norm), self.step.outputs if gather else self.rows
-        y = self.memory.activation("normed", (rows, self.top.width))
+        y = self.memory.activation(name, (rows, self.top.width))
         kind, count = "output" if gather else "row", tiles.rows_per_program(1, self.target)
         arguments = dict(
             x=x.values,
             branch=x.values if x.branch is None else x.branch,
-            summed=self.residuals[0],
+            summed=x.values if summed is None else summed,
             y=y,
             gains=packed.gains,
             spans=packed.spans,
@@ -178,6 +183,7 @@ class Recorder:
             ALIGN=packed.align,
             SPLITS=0 if x.branch is None else len(x.branch),
             CENTRE=self.spec.norm == "layer",
+            KEEP=summed is not None,
             GATHER=gather,
             DEPENDENT=self.target.overlaps_kernels,
         )
@@ -185,12 +191,15 @@ class Recorder:
         self.trunk.append(Launch(add_and_norm, (math.ceil(rows / count), packed.spans.shape[1]), arguments, warps))
         return Rows(y)
 
-    def _matmul(self, role: Role, rows: int, x: Rows, matrix: Matrix, y: Tensor) -> Launch:
+    def _matmul(
+        self, role: Role, rows: int, x: Rows, matrix: Matrix, y: Tensor, gate: Activation | None = None
+    ) -> Launch:
         tile, packed = tiles.matmul_tile(role, rows, self.memory.dtype, self.target), self.weights.matrix(matrix)
         panels = self.weights.panels(packed.shape, tile.columns)
         arguments = {
             "x": x.values,
             "weights": packed.values,
+            "bias": packed.values if packed.bias is None else packed.bias,
             "y": y,
             "panels": panels,
             "stairs": self.step["output_stairs" if role == "readout" else "row_stairs"],
@@ -203,7 +212,8 @@ class Recorder:
             "SPLITS": tile.splits,
             "INPUT_ALIGN": packed.input_align,
             "OUTPUT_ALIGN": packed.output_align,
-            "SWIGLU": role == "swiglu",
+            "BIAS": packed.bias is not None,
+            "GATE": gate,
             "PREFETCH": tile.prefetch,
             "DEPENDENT": self.target.overlaps_kernels,
         }

@@ -87,7 +87,7 @@ def trial_batches(spec: Spec, setup: Setup, steps: Sequence[tuple[int, ...]]) ->
     """Sequences at tiers from the top to the lowest. A step that the context or the pool cannot hold is left out."""
     heads = spec.tiers[-1].kv_heads
     count = min(len(steps[0]), setup.pages // heads)
-    longest = min(sum(map(max, steps)), spec.seq_len)
+    longest = min(sum(map(max, steps)), spec.short_context or setup.context(spec), setup.context(spec))
     blocks = min(math.ceil(longest / PAGE_TOKENS), setup.pages // (count * heads))
     generator = np.random.default_rng(0)
     pages = generator.permutation(count * heads * blocks).reshape(count, heads, blocks)

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 import triton
 
-Role = Literal["linear", "swiglu", "branch", "readout"]
+Role = Literal["linear", "glu", "branch", "readout"]
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ MATMUL: dict[Role, dict[int, Tile]] = {
         256: Tile(128, 128, 64, 8, 4),
         MANY: Tile(128, 256, 64, 8, 3),
     },
-    "swiglu": {
+    "glu": {
         16: Tile(16, 32, 256, 4, 3, prefetch=True),
         64: Tile(64, 32, 128, 4, 4, prefetch=True),
         256: Tile(64, 128, 64, 4, 4),

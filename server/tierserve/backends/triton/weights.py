@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tierserve.backends.triton.tiles import power_of_two
-from tierserve.model.blocks import Matrix, Norm, Read
+from tierserve.model.blocks import Angles, Matrix, Norm, Read
 from tierserve.model.spec import Spec
 
 ALIGN = 16  # features; the most that a vector load can gain from
@@ -27,6 +27,7 @@ class PackedMatrix:
     """The blocks end to end, each row-major, with its scale multiplied in."""
 
     values: Tensor
+    bias: Tensor | None  # [outputs] in float32
     shape: Shape
     input_align: int
     output_align: int
@@ -43,15 +44,13 @@ class PackedNorm:
 class Weights:
     """On the meta device nothing is read, which is enough to compile the kernels."""
 
-    def __init__(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, spec: Spec, device: torch.device, dtype: torch.dtype, context: int) -> None:
         self.spec, self.device, self.dtype = spec, device, dtype
         self.matrix: Callable[[Matrix], PackedMatrix] = cache(self._matrix)
         self.panels: Callable[[Shape, int], Tensor] = cache(self._panels)
         self.norm: Callable[[Norm], PackedNorm] = cache(self._norm)
         self.tensor: Callable[[Read, tuple[int, ...], torch.dtype], Tensor] = cache(self._tensor)
-        exponents = torch.arange(0, spec.head_dim, 2) / spec.head_dim
-        angles = torch.arange(spec.seq_len)[:, None] / spec.rope_theta**exponents
-        self.angles = torch.cat([angles.cos(), angles.sin()], 1).to(device)
+        self.angles: Callable[[Angles], Tensor] = cache(lambda angles: angles(context).to(device))
 
     def _fill(self, target: Tensor, read: Read, scale: float = 1.0) -> Tensor:
         if not target.is_meta:
@@ -67,8 +66,13 @@ class Weights:
         values = torch.empty(sum(sizes), dtype=self.dtype, device=self.device)
         for block, part in zip(blocks, values.split(sizes), strict=True):
             self._fill(part.view(-1, block.inputs), block.read, block.scale)
+        bias = torch.zeros(matrix.outputs, device=self.device) if any(block.bias for block in blocks) else None
+        for block in blocks:
+            if bias is not None and block.bias:
+                self._fill(bias[block.start : block.stop], block.bias)
         return PackedMatrix(
             values,
+            bias,
             tuple((block.tiers.start, block.tiers.stop, block.start, block.stop, block.inputs) for block in blocks),
             math.gcd(ALIGN, *(block.inputs for block in blocks)),
             math.gcd(ALIGN, *(block.stop for block in blocks)),

@@ -42,7 +42,9 @@ struct Kernels {
   // `weights` is the panel's rows of the block, row-major.
   void (*pack_panel)(const Matrix&, const Block&, int panel, const float* weights);
   void (*pack_embedding)(const float* values, int count, char* packed);
-  void (*embed)(const char* packed, int count, float* values);
+  void (*embed)(const char* packed, int count, float scale, float* values);
+  // y += norm(x), which overwrites x.
+  void (*add_norm)(const Norm&, int tier, float* x, float* y);
 
   // Normalises a row if there is a norm, and puts it in the operand. Scratch: the row.
   void (*stage)(const Matrix&, const Norm*, int tier, const float* x, const Operand&, int row, float* scratch);

@@ -53,11 +53,19 @@ struct Block {
   int groups = 0, panels = 0;
   size_t panel_bytes = 0;
   char* weights = nullptr;
+  const float* bias = nullptr;  // of whole panels, in the order of their lanes
   char* panel(int index) const { return weights + index * panel_bytes; }
 };
 
-// What becomes of a product. For swiglu, a panel holds the even outputs in one vector and the odd in the other.
-enum class Epilogue { store, add, swiglu };
+// What becomes of a product. The last two multiply each odd output by the SiLU or the GELU of the even one before it.
+enum class Epilogue { store, add, swiglu, geglu };
+
+constexpr bool pairs_outputs(Epilogue epilogue) { return epilogue >= Epilogue::swiglu; }
+
+// Where outputs pair up, a panel holds the even ones in one vector and the odd in the other.
+constexpr int lane_of(Epilogue epilogue, int output, int panel_outputs) {
+  return pairs_outputs(epilogue) ? (output % 2 * panel_outputs + output) / 2 : output;
+}
 
 struct Matrix {
   std::vector<Block> blocks;
@@ -72,8 +80,7 @@ struct Heads {
   bool gated;
   bool centred;
   float epsilon;
-  std::vector<int> of_tier;         // KV heads
-  std::vector<double> frequencies;  // of the rotation, in radians a position
+  std::vector<int> of_tier;  // KV heads
   int record_size() const { return ((gated ? 2 : 1) * queries + 2) * size; }
 };
 
@@ -81,7 +88,10 @@ struct Attention {
   const Heads* heads;
   const float *query_gain, *key_gain;  // null where heads are not normalised
   Buffer records, attended;
-  char* cache;  // this layer's part of every page
+  Buffer angles;  // the rotary table: each row's cosines, then its sines
+  int window;     // how many positions a query sees
+  float scale;    // of the scores
+  char* cache;    // this layer's part of every page
 };
 
 }  // namespace tierserve

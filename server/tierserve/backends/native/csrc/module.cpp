@@ -23,12 +23,12 @@ IntSpan span(const Ints& array) { return {array.data(), int(array.size())}; }
 
 std::vector<float> copy(const Array<float>& array) { return {array.data(), array.data() + array.size()}; }
 
-void forward(Program& program, Ints tiers, Ints starts, Ints lengths, Array<int32_t, 3> pages, Ints tokens,
-             Ints output_rows, Ints output_tiers) {
+void forward(Program& program, Ints tiers, Ints starts, Ints angle_starts, Ints lengths, Array<int32_t, 3> pages,
+             Ints tokens, Ints output_rows, Ints output_tiers) {
   if (pages.shape(0) < tiers.size()) throw std::invalid_argument("Bad batch: a run has no pages.");
   nb::gil_scoped_release released;
-  program.forward({span(tiers), span(starts), span(lengths), span(tokens), span(output_rows), span(output_tiers),
-                   pages.data(), int(pages.shape(1)), int(pages.shape(2))});
+  program.forward({span(tiers), span(starts), span(angle_starts), span(lengths), span(tokens), span(output_rows),
+                   span(output_tiers), pages.data(), int(pages.shape(1)), int(pages.shape(2))});
 }
 
 void sample(Program& program, Array<float, 2> logits, int ids, Array<float> temperature, Ints top_k, Array<float> top_p,
@@ -58,7 +58,8 @@ NB_MODULE(_kernels, module) {
   nb::enum_<Epilogue>(module, "Epilogue")
       .value("store", Epilogue::store)
       .value("add", Epilogue::add)
-      .value("swiglu", Epilogue::swiglu);
+      .value("swiglu", Epilogue::swiglu)
+      .value("geglu", Epilogue::geglu);
 
   nb::class_<Buffer>(module, "Buffer");
   nb::class_<Norm>(module, "Norm");
@@ -66,10 +67,10 @@ NB_MODULE(_kernels, module) {
   nb::class_<Span>(module, "Span").def(nb::init<int, int, int>());
   nb::class_<Block>(module, "Block").def(nb::init<int, int, int, int, int, float>());
   nb::class_<Limits>(module, "Limits")
-      .def(nb::init<int, int, int, int>(), "vocabulary"_a, "pages"_a, "rows"_a, "outputs"_a);
+      .def(nb::init<int, int, int, int, int>(), "vocabulary"_a, "pages"_a, "rows"_a, "outputs"_a, "angles"_a);
   nb::class_<Heads>(module, "Heads")
-      .def(nb::init<int, int, bool, bool, float, std::vector<int>, std::vector<double>>(), "size"_a, "queries"_a,
-           "gated"_a, "centred"_a, "epsilon"_a, "of_tier"_a, "frequencies"_a);
+      .def(nb::init<int, int, bool, bool, float, std::vector<int>>(), "size"_a, "queries"_a, "gated"_a, "centred"_a,
+           "epsilon"_a, "of_tier"_a);
 
   nb::class_<Workspace>(module, "Workspace")
       .def(nb::init<int, size_t>(), "threads"_a, "kv_bytes"_a)
@@ -96,12 +97,19 @@ NB_MODULE(_kernels, module) {
             return self.norm(spans, copies);
           },
           borrowed)
+      .def("rotary_table",
+           [](Program& self, Weights values) {
+             return self.rotary_table(values.data(), int(values.shape(0)), int(values.shape(1)));
+           })
       .def("embed", &Program::embed)
+      .def("add_norm", &Program::add_norm)
       .def("linear", &Program::linear, "blocks"_a, "epilogue"_a, "norm"_a.none(), "x"_a, "y"_a, borrowed)
       .def("readout", &Program::readout, borrowed)
       .def("attend",
-           [](Program& self, size_t first_tile, Buffer records, Buffer y, Array<float> query_gain,
-              Array<float> key_gain) { self.attend(first_tile, records, y, copy(query_gain), copy(key_gain)); })
+           [](Program& self, size_t first_tile, Buffer records, Buffer y, Buffer angles, int window, float scale,
+              Array<float> query_gain, Array<float> key_gain) {
+             self.attend(first_tile, records, y, angles, window, scale, copy(query_gain), copy(key_gain));
+           })
       .def("load_embedding",
            [](Program& self, int first, Weights values) {
              self.load_embedding(first, values.data(), int(values.shape(0)), int(values.shape(1)));
@@ -110,6 +118,8 @@ NB_MODULE(_kernels, module) {
            [](Program& self, const Product& product, int block, int first, Weights values) {
              self.load_block(product, block, first, values.data(), int(values.shape(0)), int(values.shape(1)));
            })
+      .def("load_bias", [](Program& self, Product& product, int block,
+                           Array<float> values) { self.load_bias(product, block, copy(values)); })
       .def("claim_memory", &Program::claim_memory)
       .def("forward", forward)
       .def("sample", sample)

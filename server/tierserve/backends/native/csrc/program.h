@@ -19,16 +19,19 @@ class Program {
   // Recording. Operations run in the order in which they were added.
   Buffer buffer(int width);
   const Norm& norm(const std::vector<std::vector<Span>>& spans, const std::vector<std::vector<float>>& gains);
-  void embed(Buffer y);
+  Buffer rotary_table(const float* values, int rows, int columns);
+  void embed(Buffer y, float scale);
+  void add_norm(const Norm&, Buffer x, Buffer y);
   Product& linear(std::vector<Block>, Epilogue, const Norm*, Buffer x, Buffer y);
   Product& readout(std::vector<Block>, const Norm*, Buffer x);
   // Page 0 of this layer is tile `first_tile` of the KV pool. The gains are empty where heads are not normalised.
-  void attend(size_t first_tile, Buffer records, Buffer y, const std::vector<float>& query_gain,
-              const std::vector<float>& key_gain);
+  void attend(size_t first_tile, Buffer records, Buffer y, Buffer angles, int window, float scale,
+              const std::vector<float>& query_gain, const std::vector<float>& key_gain);
 
   // Loading: rows [first, first + rows) of a weight, row-major. A block's slices start at whole panels.
   void load_embedding(int first, const float* values, int rows, int columns);
   void load_block(const Product&, int block, int first, const float* values, int rows, int columns);
+  void load_bias(Product&, int block, const std::vector<float>& values);
 
   // Comes after the loading, whose float32 copies are then gone.
   void claim_memory() { arena_.populate(); }
@@ -47,7 +50,8 @@ class Program {
   template <class Body>
   void for_rows(int rows, const Body&);
 
-  void run_embed(Buffer y);
+  void run_embed(Buffer y, float scale);
+  void run_add_norm(const Norm&, Buffer x, Buffer y);
   void run_product(const Product&);
   void run_attention(const Attention&);
 
@@ -56,6 +60,7 @@ class Program {
   const std::vector<int> widths_;
   const Heads heads_;
   Arena arena_;
+  Arena logits_arena_;  // is not claimed: with 260,000 ids it is 270 MB, of which most steps use a few rows
   Workspace& workspace_;
   Pool& pool_;
   size_t buffers_ = 0;

@@ -15,8 +15,7 @@ Program::Program(const Kernels& kernels, Workspace& workspace, const Limits& lim
       workspace_(workspace),
       pool_(workspace.pool) {
   embedding_ = arena_.allocate<char>(size_t(limits.vocabulary) * widths_.back() * kernels.cache_bytes);
-  logits_ = {arena_.allocate<float>(size_t(limits.outputs) * limits.vocabulary), size_t(limits.vocabulary)};
-  step_.rotations = buffer(heads_.size);
+  logits_ = {logits_arena_.allocate<float>(size_t(limits.outputs) * limits.vocabulary), size_t(limits.vocabulary)};
   reserve_scratch(std::max(widths_.back(), 3 * round_up(limits.vocabulary, kGroupInputs)));
 }
 
@@ -40,8 +39,20 @@ const Norm& Program::norm(const std::vector<std::vector<Span>>& spans, const std
   return norm;
 }
 
-void Program::embed(Buffer y) {
-  operations_.push_back([this, y] { run_embed(y); });
+Buffer Program::rotary_table(const float* values, int rows, int columns) {
+  if (rows != limits_.angles || columns != heads_.size)
+    throw std::invalid_argument("A rotary table does not have the shape that the limits give.");
+  const Buffer table{arena_.allocate<float>(size_t(rows) * columns), size_t(columns)};
+  std::copy_n(values, size_t(rows) * columns, table.data);
+  return table;
+}
+
+void Program::embed(Buffer y, float scale) {
+  operations_.push_back([this, y, scale] { run_embed(y, scale); });
+}
+
+void Program::add_norm(const Norm& norm, Buffer x, Buffer y) {
+  operations_.push_back([this, &norm, x, y] { run_add_norm(norm, x, y); });
 }
 
 Product& Program::linear(std::vector<Block> blocks, Epilogue epilogue, const Norm* norm, Buffer x, Buffer y) {
@@ -69,15 +80,15 @@ Product& Program::add_product(std::vector<Block> blocks, Epilogue epilogue, cons
   return product;
 }
 
-void Program::attend(size_t first_tile, Buffer records, Buffer y, const std::vector<float>& query_gain,
-                     const std::vector<float>& key_gain) {
+void Program::attend(size_t first_tile, Buffer records, Buffer y, Buffer angles, int window, float scale,
+                     const std::vector<float>& query_gain, const std::vector<float>& key_gain) {
   // The pool is laid out by layer. By page, the parts that one layer reads would lie a power of two apart, and
   // share a few sets of the cache.
   const size_t tile_bytes = size_t(2) * kPageTokens * heads_.size * kernels_.cache_bytes;
   if ((first_tile + limits_.pages) * tile_bytes > workspace_.kv_bytes())
     throw std::invalid_argument("A layer's pages go past the end of the KV pool.");
   char* cache = workspace_.kv() + first_tile * tile_bytes;
-  const Attention attention{&heads_, keep(query_gain), keep(key_gain), records, y, cache};
+  const Attention attention{&heads_, keep(query_gain), keep(key_gain), records, y, angles, window, scale, cache};
   operations_.push_back([this, attention] { run_attention(attention); });
 }
 
@@ -97,6 +108,16 @@ void Program::load_block(const Product& product, int index, int first, const flo
   pool_.run(ceil_div(rows, unit), [&](Task task) {
     kernels_.pack_panel(product.matrix, block, first / unit + task.index, values + size_t(task.index) * unit * columns);
   });
+}
+
+void Program::load_bias(Product& product, int index, const std::vector<float>& values) {
+  Block& block = product.matrix.blocks.at(index);
+  const int unit = kernels_.panel_outputs, outputs = block.stop - block.start;
+  if (int(values.size()) != outputs) throw std::invalid_argument("A bias does not have its block's length.");
+  std::vector<float> lanes(block.panels * unit);
+  for (int output = 0; output < outputs; output++)
+    lanes[output / unit * unit + lane_of(product.matrix.epilogue, output % unit, unit)] = values[output];
+  block.bias = keep(lanes);
 }
 
 }  // namespace tierserve

@@ -1,6 +1,5 @@
 // The half of Program that runs for every step.
 #include <algorithm>
-#include <cmath>
 
 #include "program.h"
 
@@ -48,18 +47,15 @@ void Program::for_rows(int rows, const Body& body) {
   });
 }
 
-// Also works out each row's rotation, which all layers share.
-void Program::run_embed(Buffer y) {
+void Program::run_embed(Buffer y, float scale) {
   for_rows(int(step_.tokens.size()), [&](int row, float*) {
-    const Step::Token& token = step_.tokens[row];
-    kernels_.embed(embedding(token.id), widths_[step_.trunk.rows[row].tier], y.row(row));
-    float* rotation = step_.rotations.row(row);
-    for (int pair = 0, pairs = heads_.size / 2; pair < pairs; pair++) {
-      const double angle = token.position * heads_.frequencies[pair];
-      rotation[pair] = float(std::cos(angle));
-      rotation[pairs + pair] = float(std::sin(angle));
-    }
+    kernels_.embed(embedding(step_.tokens[row].id), widths_[step_.trunk.rows[row].tier], scale, y.row(row));
   });
+}
+
+void Program::run_add_norm(const Norm& norm, Buffer x, Buffer y) {
+  for_rows(int(step_.tokens.size()),
+           [&](int row, float*) { kernels_.add_norm(norm, step_.trunk.rows[row].tier, x.row(row), y.row(row)); });
 }
 
 void Program::run_product(const Product& product) {

@@ -25,7 +25,8 @@ void append(Staircase& staircase, int source, int tier) {
 void Step::lay_out(const Batch& given, const Limits& limits, const Heads& heads, int tile_rows) {
   batch = given;
   const int runs = batch.tiers.size;
-  require(batch.starts.size == runs && batch.lengths.size == runs, "the runs' arrays differ in length");
+  for (const IntSpan& array : {batch.starts, batch.angle_starts, batch.lengths})
+    require(array.size == runs, "the runs' arrays differ in length");
   require(batch.output_rows.size == batch.output_tiers.size, "the outputs' arrays differ in length");
   require(batch.tokens.size <= limits.rows, "it has more rows than the back end was set up for");
   require(batch.output_rows.size <= limits.outputs, "it has more outputs than the back end was set up for");
@@ -42,11 +43,12 @@ void Step::lay_out(const Batch& given, const Limits& limits, const Heads& heads,
     const int first_row = int(tokens.size());
     require(0 < length && length <= batch.tokens.size - first_row, "the runs do not add up to the tokens");
     require(0 <= start && start <= batch.blocks * kPageTokens - length, "a run goes past its pages");
+    require(within(batch.angle_starts[run], limits.angles - length + 1), "a run goes past the context");
     context = std::max(context, start + length);
     for (int offset = 0; offset < length; offset++) {
       const int id = batch.tokens[first_row + offset];
       require(within(id, limits.vocabulary), "a token is outside the vocabulary");
-      tokens.push_back({id, run, start + offset});
+      tokens.push_back({id, run, start + offset, batch.angle_starts[run] + offset});
       append(trunk, first_row + offset, tier);
     }
     require(heads.of_tier[tier] <= batch.kv_heads, "a run lacks pages for some heads");

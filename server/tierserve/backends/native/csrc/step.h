@@ -13,13 +13,14 @@ struct IntSpan {
 
 // The arrays of batch.py's Batch.
 struct Batch {
-  IntSpan tiers, starts, lengths, tokens, output_rows, output_tiers;
+  IntSpan tiers, starts, angle_starts, lengths, tokens, output_rows, output_tiers;
   const int32_t* pages;  // [runs, kv_heads, blocks]
   int kv_heads, blocks;
 };
 
 struct Limits {
   int vocabulary, pages, rows, outputs;
+  int angles;  // rows of a rotary table
 };
 
 // Rows sorted by tier, widest first: those of tiers [a, b) are [stairs[b], stairs[a]).
@@ -39,15 +40,14 @@ struct Queries {
 
 struct Step {
   struct Token {
-    int id, run, position;
+    int id, run, position, angles;
   };
 
   Batch batch;
   std::vector<Token> tokens;
   Staircase trunk, outputs;
   std::vector<Queries> queries;
-  int context;       // of the longest run
-  Buffer rotations;  // each row's cosines, then its sines
+  int context;  // of the longest run
 
   // Throws std::invalid_argument for a batch that would lead a kernel out of bounds.
   void lay_out(const Batch& batch, const Limits& limits, const Heads& heads, int tile_rows);

@@ -11,7 +11,7 @@ PIECE_FIELDS = tl.constexpr(5)  # first row, rows, first position, run, KV heads
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a split which sees no key gives zeros and not NaN
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["window"])
 def paged_attention(
     queries: tl.tensor,
     gates: tl.tensor,
@@ -26,6 +26,7 @@ def paged_attention(
     record_pitch: tl.tensor,
     pitch: tl.tensor,
     scale: tl.tensor,
+    window: tl.tensor,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -39,7 +40,7 @@ def paged_attention(
     """The grid is (KV heads, pieces, splits). A piece is the rows of a run whose queries fill one tile.
 
     With SPLIT, a program takes a share of the context, and `merge_splits` finishes the work.
-    `scale` is for powers of 2, not of e.
+    `scale` is for powers of 2, not of e. Keys before the `window` of a piece's first row are never read.
     """
     if DEPENDENT:
         gdc_launch_dependents()
@@ -54,10 +55,10 @@ def paged_attention(
         rows, length, position = tl.load(piece) + tokens, tl.load(piece + 1), tl.load(piece + 2)
         table = pages + (tl.load(piece + 3) * kv_heads + kv_head) * blocks
         if kv_head < tl.load(piece + 4):
-            start, stop = 0, position + length
+            start, stop = tl.maximum(position + 1 - window, 0) // PAGE * PAGE, position + length
             if SPLIT:
-                share = (stop + splits * KEYS - 1) // (splits * KEYS) * KEYS
-                start, stop = split * share, tl.minimum(stop, (split + 1) * share)
+                share = (stop - start + splits * KEYS - 1) // (splits * KEYS) * KEYS
+                start, stop = start + split * share, tl.minimum(stop, start + (split + 1) * share)
             mask = (tokens < length)[:, None] & (features < HEAD)
             offsets = (rows * pitch + heads * HEAD)[:, None] + features
             if DEPENDENT:
@@ -74,7 +75,9 @@ def paged_attention(
                 stored = (keys < stop)[:, None] & (features < HEAD)
                 k, v = tl.load(slots, stored, other=0.0), tl.load(slots + PAGE * HEAD, stored, other=0.0)
                 scores = dot(q, tl.trans(k), tl.full((QUERIES, KEYS), 0, tl.float32))
-                scores = tl.where(keys[None, :] <= (position + tokens)[:, None], scores * scale, float("-inf"))
+                # A key after the query is at a huge distance, as an unsigned number.
+                distances = ((position + tokens)[:, None] - keys[None, :]).to(tl.uint32)
+                scores = tl.where(distances < window.to(tl.uint32), scores * scale, float("-inf"))
                 new_peak = tl.maximum(peak, tl.max(scores, 1))
                 weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
                 total = dot(weights.to(v.dtype), v, total * decay[:, None])

@@ -13,6 +13,7 @@ PANEL_FIELDS = tl.constexpr(6)  # first tier, tier past the last, first output, 
 def staircase_matmul(
     x: tl.tensor,
     weights: tl.tensor,
+    bias: tl.tensor,
     y: tl.tensor,
     panels: tl.tensor,
     stairs: tl.tensor,
@@ -25,14 +26,16 @@ def staircase_matmul(
     SPLITS: tl.constexpr,
     INPUT_ALIGN: tl.constexpr,
     OUTPUT_ALIGN: tl.constexpr,
-    SWIGLU: tl.constexpr,
+    BIAS: tl.constexpr,
+    GATE: tl.constexpr,
     PREFETCH: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """The grid is (tiles of rows, panels, splits). A panel is up to COLUMNS outputs of one block.
 
     Each split sums its share of the inputs into a plane of `y` of its own. The next norm adds the
-    planes up in a fixed order, so there are no atomics and a step is repeatable.
+    planes up in a fixed order, so there are no atomics and a step is repeatable. GATE is None, or the
+    activation through which each even output goes before it multiplies the next.
     """
     if DEPENDENT:
         gdc_launch_dependents()
@@ -67,9 +70,13 @@ def staircase_matmul(
         x += DEPTH
         weights += DEPTH
 
-    if SWIGLU:
+    if BIAS:
+        total += tl.load(bias + start + columns[None, :], live_columns & (split == 0), other=0.0)
+    if GATE is not None:
         gates, values = tl.split(tl.reshape(total, (ROWS, COLUMNS // 2, 2)))
-        result = gates / (1 + tl.exp(-gates)) * values
+        # Both are x times a sigmoid: for GELU, of 2 sqrt(2 / pi) (x + 0.044715 x^3).
+        slopes = gates * (1.59576912 + 0.07135482 * gates * gates) if GATE == "gelu_tanh" else gates
+        result = gates / (1 + tl.exp(-slopes)) * values
         outputs = start // OUTPUT_ALIGN * (OUTPUT_ALIGN // 2) + tl.arange(0, COLUMNS // 2)
         live_outputs = outputs < stop // OUTPUT_ALIGN * (OUTPUT_ALIGN // 2)
     else:

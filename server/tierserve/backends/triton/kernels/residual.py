@@ -13,6 +13,7 @@ def embed(
     carried: tl.tensor,
     previous: tl.tensor,
     row_count: tl.tensor,
+    scale: tl.tensor,
     width: tl.tensor,
     pitch: tl.tensor,
     ROWS: tl.constexpr,
@@ -26,7 +27,7 @@ def embed(
     features = tl.program_id(1) * FEATURES + tl.arange(0, FEATURES)[None, :]
     mask = live[:, None] & (features < width)
     vectors = tl.load(table + ids[:, None] * width + features, mask)
-    tl.store(x + rows[:, None] * pitch + features, vectors.to(tl.float32), mask)
+    tl.store(x + rows[:, None] * pitch + features, vectors.to(tl.float32) * scale, mask)
 
 
 @triton.jit
@@ -48,13 +49,14 @@ def add_and_norm(
     ALIGN: tl.constexpr,
     SPLITS: tl.constexpr,
     CENTRE: tl.constexpr,
+    KEEP: tl.constexpr,
     GATHER: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """Adds the SPLITS planes of `branch` to `x`, and normalises one span of the sum. The grid is (rows, spans).
 
-    The sum goes to `summed`, not back to `x`: a span's statistics may cover its neighbours. With
-    GATHER, row i of `y` comes from row `sources[i]` and the sum is not kept.
+    With KEEP the sum goes to `summed`, not back to `x`: a span's statistics may cover its neighbours.
+    With GATHER, row i of `y` comes from row `sources[i]`.
     """
     if DEPENDENT:
         gdc_launch_dependents()
@@ -73,10 +75,10 @@ def add_and_norm(
     if DEPENDENT:
         gdc_wait()
 
-    values = tl.load(x + source, counted, other=0.0)
+    values = tl.load(x + source, counted, other=0.0).to(tl.float32)
     for split in tl.static_range(SPLITS):
         values += tl.load(branch + split * split_pitch + source, counted, other=0.0).to(tl.float32)
-    if not GATHER:
+    if KEEP:
         tl.store(summed + source, values, written)
     count = tl.maximum(stop - stats_start, 1)
     if CENTRE:

@@ -45,6 +45,7 @@ def rotate_and_store(
     k_gain: tl.tensor,
     angles: tl.tensor,
     positions: tl.tensor,
+    angle_rows: tl.tensor,
     row_heads: tl.tensor,
     row_runs: tl.tensor,
     pages: tl.tensor,
@@ -76,8 +77,8 @@ def rotate_and_store(
     rows, heads, position, page = rows[:, None], heads[:, None], position[:, None], page[:, None]
     features = tl.arange(0, FEATURES // 2)[None, :]
     mask = live[:, None] & (features < HALF)
-    cos = tl.load(angles + position * HEAD + features, mask, other=0.0)
-    sin = tl.load(angles + position * HEAD + HALF + features, mask, other=0.0)
+    angles += tl.load(angle_rows + rows, live[:, None], other=0) * HEAD + features
+    cos, sin = tl.load(angles, mask, other=0.0), tl.load(angles + HALF, mask, other=0.0)
     source = records + rows * record_pitch + heads * RECORD + part * HEAD + features
     key = cache + (page * 2 * PAGE + position % PAGE) * HEAD + features
     if DEPENDENT:

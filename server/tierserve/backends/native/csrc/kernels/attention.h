@@ -39,9 +39,11 @@ __attribute__((noinline)) void score(const typename F::Input* queries, Pages<F> 
   }
 }
 
-// Writes the row's shares, unnormalised and zero from `seen` to the end of the context's last page. Gives their sum.
+// Writes the row's shares, unnormalised, to the end of the context's last page. They are zero before `hidden` and from
+// `seen` on. Gives their sum, in which a position has the same lane wherever the tile's first page is.
 template <class Input>
-INLINE float softmax(float* scores, int seen, int context, float scale, Input* shares, int row) {
+INLINE float softmax(float* scores, int hidden, int seen, int context, float scale, Input* shares, int row) {
+  for (int i = 0; i < hidden; i++) scores[i] = -INFINITY;
   const int last = (seen - 1) / kLanes * kLanes;
   store(scores + last, lane_indices() < seen - last ? load(scores + last) : splat(-INFINITY));
   Floats largest = splat(-INFINITY), total{};
@@ -78,11 +80,18 @@ void attend(const Attention& attention, const Step& step, const Queries& tile, c
             float* scratch) {
   using Input = typename F::Input;
   const Heads& heads = *attention.heads;
-  const auto context_of = [&](const Queries& of) {
-    return of.first_position + (of.first + of.count - 1) / heads.queries + 1;
+  // Pages that end before the window of a tile's first query are never read, and positions count from the next.
+  const auto skipped_of = [&](const Queries& of) {
+    const int hidden = of.first_position + of.first / heads.queries + 1 - attention.window;
+    return hidden > 0 ? hidden / kPageTokens : 0;
   };
-  const int size = heads.size, padded = round_up(size, kGroupInputs), context = context_of(tile);
-  const Pages<F> pages{attention.cache, tile.pages, size}, upcoming_pages{attention.cache, upcoming.pages, size};
+  const auto seen_by = [&](const Queries& of, int row) {
+    return of.first_position + (of.first + row) / heads.queries + 1 - skipped_of(of) * kPageTokens;
+  };
+  const int size = heads.size, padded = round_up(size, kGroupInputs), context = seen_by(tile, tile.count - 1);
+  const int upcoming_context = seen_by(upcoming, upcoming.count - 1);
+  const Pages<F> pages{attention.cache, tile.pages + skipped_of(tile), size};
+  const Pages<F> upcoming_pages{attention.cache, upcoming.pages + skipped_of(upcoming), size};
   Input* queries = reinterpret_cast<Input*>(scratch + padded);
   float* scores = scratch + (kTileRows + 1) * padded;
   Input* shares = reinterpret_cast<Input*>(scores + kTileRows * score_stride(context));
@@ -98,20 +107,20 @@ void attend(const Attention& attention, const Step& step, const Queries& tile, c
     const int source = tile.first_row + offset, head = tile.kv_head * heads.queries + member;
     const float* query = attention.records.row(source) + tile.kv_head * heads.record_size() + member * size;
     rows[row] = {heads.gated ? query + (heads.queries + 2) * size : nullptr,
-                 attention.attended.row(source) + head * size, tile.first_position + offset + 1, 0};
-    prepare_head(heads, query, attention.query_gain, head, step.rotations.row(source), scratch);
+                 attention.attended.row(source) + head * size, seen_by(tile, row), 0};
+    prepare_head(heads, query, attention.query_gain, head, attention.angles.row(step.tokens[source].angles), scratch);
     for (int i = 0; i < size; i += kLanes) narrow(queries + staged(row, i), load(scratch + i, size - i));
   }
 
   with_rows(tile.count, [&](auto height) { score<F, height()>(queries, pages, context, scores); });
-  const float scale = kLog2E / __builtin_sqrtf(float(size));
   for (int row = 0; row < tile.count; row++)
-    rows[row].total = softmax(scores + row * score_stride(context), rows[row].seen, context, scale, shares, row);
+    rows[row].total = softmax(scores + row * score_stride(context), rows[row].seen - attention.window, rows[row].seen,
+                              context, kLog2E * attention.scale, shares, row);
 
   for (int feature = 0; feature < size; feature += kPanelOutputs) {
     alignas(kLineBytes) float mixed[kTileRows][kPanelOutputs];
     with_rows(tile.count, [&](auto height) {
-      mix<F, height()>(shares, pages, context, feature, upcoming_pages, context_of(upcoming), mixed[0]);
+      mix<F, height()>(shares, pages, context, feature, upcoming_pages, upcoming_context, mixed[0]);
     });
     for (int row = 0; row < tile.count; row++)
       for (int i = feature; i < least(size, feature + kPanelOutputs); i += kLanes) {

@@ -49,7 +49,7 @@ void store_kv(const Attention& attention, const Step& step, int row, float* scra
   for (int head = 0; head < heads.of_tier[step.trunk.rows[row].tier]; head++) {
     const Pages<F> pages{attention.cache, step.pages(token.run, head), size};
     const float* key = attention.records.row(row) + head * heads.record_size() + heads.queries * size;
-    prepare_head(heads, key, attention.key_gain, head, step.rotations.row(row), scratch);
+    prepare_head(heads, key, attention.key_gain, head, attention.angles.row(token.angles), scratch);
     uint32_t* keys = reinterpret_cast<uint32_t*>(pages.keys(token.position)) + slot;
     Weight* values = reinterpret_cast<Weight*>(pages.values(token.position));
     values += slot / F::kDepth * size * F::kDepth + slot % F::kDepth;

@@ -55,6 +55,7 @@ __attribute__((noinline)) void multiply_tile(const Group* groups, int count, con
 // `output` is the panel's first, and `outputs` how many the block has from there on.
 INLINE void finish(Epilogue epilogue, Floats left, Floats right, float* y, int output, int outputs) {
   if (epilogue == Epilogue::swiglu) return store(y + output / 2, left * sigmoid(left) * right, outputs / 2);
+  if (epilogue == Epilogue::geglu) return store(y + output / 2, gelu(left) * right, outputs / 2);
   if (epilogue == Epilogue::add) {
     left += load(y + output, outputs);
     right += load(y + output + kLanes, outputs - kLanes);
@@ -68,13 +69,14 @@ void multiply(const Matrix& matrix, const Patch& patch, const Operand& operand, 
   const Block& block = *patch.block;
   const char* panel = block.panel(patch.panel);
   const int output = block.start + patch.panel * kPanelOutputs;
-  const int halved = matrix.epilogue == Epilogue::swiglu;
+  const int halved = pairs_outputs(matrix.epilogue);
   // Memory is read at a steady rate: tiles are of even height, and each prefetches its part of the upcoming panel.
   // A lone tile just reads ahead of itself, as that panel lies next.
   const int tiles = ceil_div(patch.rows, kTileRows);
   const size_t pace = 2 * ceil_div(sizeof(Words), tiles);
   if (tiles == 1) upcoming = panel + kPrefetchBytes;
   Cursor ahead{upcoming, upcoming + pace / 2, pace};
+  const float* bias = block.bias ? block.bias + patch.panel * kPanelOutputs : nullptr;
   for (int tile = 0, first = patch.first_row; tile < tiles; tile++) {
     const int rows = (patch.first_row + patch.rows - first) / (tiles - tile);
     for (int row = first; row < first + rows; row++)
@@ -85,9 +87,11 @@ void multiply(const Matrix& matrix, const Patch& patch, const Operand& operand, 
                                  sums);
     });
     const Floats left_scale = read<Floats>(panel), right_scale = read<Floats>(panel + sizeof(Floats));
+    const Floats left_bias = bias ? load(bias) : Floats{}, right_bias = bias ? load(bias + kLanes) : Floats{};
     for (int row = 0; row < rows; row++)
-      finish(matrix.epilogue, load(sums[row]) * left_scale, load(sums[row] + kLanes) * right_scale, y.row(first + row),
-             output, block.stop - output);
+      finish(matrix.epilogue, multiply_add(load(sums[row]), left_scale, left_bias),
+             multiply_add(load(sums[row] + kLanes), right_scale, right_bias), y.row(first + row), output,
+             block.stop - output);
     first += rows;
   }
 }

@@ -26,5 +26,15 @@ inline void normalise(const float* x, Span span, const float* gain, bool centred
   }
 }
 
+inline void add_norm(const Norm& norm, int tier, float* x, float* y) {
+  for (const Span& span : norm.spans[tier]) {
+    normalise(x, span, norm.gains[tier], norm.centred, norm.epsilon, x);
+    for (int i = span.start; i < span.stop; i += kLanes) {
+      const int left = span.stop - i;
+      store(y + i, load(y + i, left) + load(x + i, left), left);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace tierserve

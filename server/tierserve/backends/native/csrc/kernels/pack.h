@@ -28,7 +28,7 @@ template <class F>
 void pack_panel(const Matrix& matrix, const Block& block, int panel, const float* weights) {
   const int outputs = least(kPanelOutputs, block.stop - block.start - panel * kPanelOutputs);
   for (int output = 0; output < outputs; output++, weights += block.inputs) {
-    const int lane = matrix.epilogue == Epilogue::swiglu ? output % 2 * kLanes + output / 2 : output;
+    const int lane = lane_of(matrix.epilogue, output, kPanelOutputs);
     uint32_t* word = reinterpret_cast<uint32_t*>(block.panel(panel)) + lane;
     const float step = std::is_same_v<typename F::Weight, int8_t> ? step_for<int8_t>(weights, block.inputs) : 1;
     write(word, block.scale * step);
@@ -88,8 +88,8 @@ void pack_embedding(const float* values, int count, char* packed) {
 }
 
 template <class T>
-void embed(const char* packed, int count, float* values) {
-  for (int i = 0; i < count; i++) values[i] = widen(read<T>(packed + i * sizeof(T)));
+void embed(const char* packed, int count, float scale, float* values) {
+  for (int i = 0; i < count; i++) values[i] = widen(read<T>(packed + i * sizeof(T))) * scale;
 }
 
 }  // namespace

@@ -131,6 +131,9 @@ INLINE Floats exp2(Floats x) {
 
 INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp2(x * -kLog2E)); }
 
+// GELU in its tanh form: x (1 + tanh u) / 2 is x sigmoid(2u), with u = sqrt(2 / pi) (x + 0.044715 x^3).
+INLINE Floats gelu(Floats x) { return x * sigmoid(x * (1.59576912f + 0.07135482f * x * x)); }
+
 // ln x of a positive, normal x = m 2^e, with m near 1: ln m = 2 artanh((m - 1) / (m + 1)).
 INLINE Floats log(Floats x) {
   const Ints exponent = (Ints(x) - 0x3F3504F3) >> 23;  // those are the bits of sqrt(1/2)

@@ -19,6 +19,7 @@ Kernels table() {
   kernels.pack_panel = pack_panel<Weights>;
   kernels.pack_embedding = pack_embedding<Cached>;
   kernels.embed = embed<Cached>;
+  kernels.add_norm = add_norm;
   kernels.stage = stage<Weights>;
   kernels.multiply = multiply<Weights>;
   kernels.store_kv = store_kv<Cache>;
