@@ -92,7 +92,7 @@ class Admitter:
         """By tier, the times to the first token and between tokens that a short request would see now."""
         table, tokens = self._state.table, QUOTED_TOKENS
         sample = Request(id=-1, prompt=[0] * tokens, max_tokens=tokens, min_tier=0, max_tier=0, arrival=now)
-        slot = Sequence.enter(sample, table, 1).slot
+        slot = Sequence.enter(sample, table, self._state.lineup).slot
         forecast = Forecast(self._state, now)
         table.free_slot(slot)
         cases = np.where(forecast.slots == slot, np.arange(len(table.allowed))[:, None], forecast.of.tier)
