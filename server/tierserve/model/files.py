@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ SPEC_FILE = "model.json"
 HUB_CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+GGUF_SUFFIX = ".gguf"
 DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
@@ -69,6 +71,16 @@ def weight_files(folder: Path) -> list[str]:
     if not isinstance(shards, dict) or not all(Path(str(file)).name == file for file in shards.values()):
         raise ModelError(f"{folder / INDEX_FILE} needs a 'weight_map' that names files in its own folder.")
     return sorted(set(shards.values()))
+
+
+def refuse_gguf(source: str, files: Iterable[str], original: str | None = None) -> None:
+    """Raises if the only weights among `files` are GGUF. `original` is the repository that they were made from."""
+    names = [name.lower() for name in files]
+    if any(name.endswith(GGUF_SUFFIX) for name in names) and not {WEIGHTS_FILE, INDEX_FILE}.intersection(names):
+        raise ModelError(
+            f"{source} is in the GGUF format, which tierserve does not read: give the original repository"
+            f"{f', {original},' if original else ''} with --dtype int8 or --dtype int4 to quantize it as it loads."
+        )
 
 
 def _header(path: Path) -> dict[str, StoredTensor]:

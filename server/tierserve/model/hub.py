@@ -10,14 +10,14 @@ from pathlib import Path
 from tierserve.errors import ModelError
 from tierserve.model.architectures import hub_spec
 from tierserve.model.config import parse_spec
-from tierserve.model.files import HUB_CONFIG_FILE, INDEX_FILE, SPEC_FILE, read_json, weight_files
+from tierserve.model.files import HUB_CONFIG_FILE, INDEX_FILE, SPEC_FILE, WEIGHTS_FILE, read_json, refuse_gguf, weight_files
+from tierserve.model.hub_cache import FIRST_FILES, cached_copy, has_weights, note_whole_copy
 from tierserve.model.layout import Shape
 from tierserve.model.released import is_released, released_spec
 from tierserve.model.spec import Spec
 from tierserve.model.vocabulary import TOKENIZER_FILE, VOCABULARY_FILES
 
 LISTING_TIMEOUT = 10  # seconds, after which a cached copy is used
-FIRST_FILES = (SPEC_FILE, HUB_CONFIG_FILE, TOKENIZER_FILE)  # whatever we can use has one of these
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,9 @@ class Snapshot:
     repo: str
     commit: str
     files: frozenset[str]
+    revision: str | None = None  # as it was asked for
+    original: str | None = None  # the repository that its card says it was made from
+    online: bool = True
 
     def fetch(self, *needed: str, optional: tuple[str, ...] = ()) -> Path:
         """Fetches those of the files that exist, with progress bars. One of `needed` must. Gives their folder."""
@@ -38,8 +41,25 @@ class Snapshot:
             try:
                 path = hf_hub_download(self.repo, name, revision=self.commit)
             except Exception as error:
-                raise _explained(error, self.repo, self.commit) from error
-        return Path(path).parent
+                raise self._cut_off(error) from error
+        return Path(path).parents[name.count("/")]
+
+    def record(self) -> None:
+        """Teaches the cache which commit the revision is. Call it once all but the weights are here."""
+        from huggingface_hub import hf_hub_download
+
+        if self.online:
+            note_whole_copy(self.repo, self.revision)
+            try:
+                hf_hub_download(self.repo, min(self.files.intersection(FIRST_FILES)), revision=self.revision)
+            except Exception as error:
+                raise self._cut_off(error) from error
+
+    def _cut_off(self, error: Exception) -> ModelError:
+        explained = _explained(error, self.repo, self.commit)
+        if (copy := cached_copy(self.repo, self.revision)) and has_weights(copy):
+            return ModelError(f"{explained} With HF_HUB_OFFLINE=1 the last whole copy is used.")
+        return explained
 
 
 def is_hub_id(source: str) -> bool:
@@ -51,7 +71,11 @@ def is_hub_id(source: str) -> bool:
 def download_settings(repo: str, revision: str | None) -> tuple[Snapshot, Path]:
     """Fetches all but the weights. The folder is named after their commit."""
     snapshot = _snapshot(repo, revision)
-    return snapshot, snapshot.fetch(SPEC_FILE, HUB_CONFIG_FILE, optional=(INDEX_FILE, *VOCABULARY_FILES))
+    refuse_gguf(repo, snapshot.files, snapshot.original)
+    index = () if WEIGHTS_FILE in snapshot.files else (INDEX_FILE,)  # one may be left from when there were shards
+    folder = snapshot.fetch(SPEC_FILE, HUB_CONFIG_FILE, optional=(*index, *VOCABULARY_FILES))
+    snapshot.record()
+    return snapshot, folder
 
 
 def download_weights(snapshot: Snapshot, folder: Path) -> None:
@@ -59,6 +83,7 @@ def download_weights(snapshot: Snapshot, folder: Path) -> None:
         remote_spec(snapshot, folder)  # refuses another architecture before gigabytes are fetched
     for name in weight_files(folder):
         snapshot.fetch(name)
+    note_whole_copy(snapshot.repo, snapshot.revision)
 
 
 def remote_spec(snapshot: Snapshot, folder: Path) -> Spec:
@@ -91,28 +116,30 @@ def _remote_shapes(snapshot: Snapshot) -> dict[str, Shape]:
 
 
 def download_tokenizer(repo: str) -> Path:
-    return _snapshot(repo, None).fetch(TOKENIZER_FILE, optional=(HUB_CONFIG_FILE, *VOCABULARY_FILES))
+    snapshot = _snapshot(repo, None)
+    folder = snapshot.fetch(TOKENIZER_FILE, optional=(HUB_CONFIG_FILE, *VOCABULARY_FILES))
+    snapshot.record()
+    return folder
 
 
 def _snapshot(repo: str, revision: str | None) -> Snapshot:
     """Asks the hub once. Probing file by file would, with no network, sit through the retries for each absent one."""
-    from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import HfApi
     from huggingface_hub.errors import HFValidationError
 
     try:
         info = HfApi().model_info(repo, revision=revision, timeout=LISTING_TIMEOUT)
-        files = frozenset(file.rfilename for file in info.siblings or ())
-        if first := next((name for name in FIRST_FILES if name in files), None):
-            hf_hub_download(repo, first, revision=revision)  # teaches the cache which commit the revision is
-        return Snapshot(repo, str(info.sha), files)
     except HFValidationError as error:
         raise _explained(error, repo, revision) from error
     except Exception as error:  # the classes of the network's faults change with the client's version
-        for name in FIRST_FILES:
-            if isinstance(cached := try_to_load_from_cache(repo, name, revision=revision), str):
-                folder = Path(cached).parent
-                return Snapshot(repo, folder.name, frozenset(file.name for file in folder.iterdir()))
+        if folder := cached_copy(repo, revision):
+            cached = frozenset(file.relative_to(folder).as_posix() for file in folder.rglob("*"))
+            return Snapshot(repo, folder.name, cached, revision, online=False)
         raise _explained(error, repo, revision) from error
+    bases = getattr(info.card_data, "base_model", None)
+    base = bases[0] if isinstance(bases, list) and bases else bases
+    original = base if isinstance(base, str) and is_hub_id(base) else None
+    return Snapshot(repo, str(info.sha), frozenset(file.rfilename for file in info.siblings or ()), revision, original)
 
 
 def _explained(error: Exception, repo: str, revision: str | None) -> ModelError:

@@ -7,7 +7,7 @@ from tierserve.errors import ModelError
 from tierserve.model import hub
 from tierserve.model.checkpoint import read_checkpoint
 from tierserve.model.config import parse_spec
-from tierserve.model.files import weight_files
+from tierserve.model.files import refuse_gguf, weight_files
 from tierserve.model.model import LazyWeights, Model, Vocabulary
 from tierserve.model.presets import PRESETS
 from tierserve.model.spec import Spec
@@ -79,6 +79,7 @@ def open_checkpoint(source: str | None, *, revision: str | None = None, download
         spec = parse_spec(PRESETS[preset])
         return Checkpoint(preset, spec, random_weights(spec))
     folder = Path(source).expanduser()
+    refuse_gguf(source, (file.name for file in folder.glob("*")) if folder.is_dir() else [source])
     if folder.is_file():
         raise ModelError(f"{folder} is a file: give the folder that holds the checkpoint.")
     if not folder.is_dir():

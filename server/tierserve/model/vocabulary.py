@@ -1,4 +1,4 @@
-"""A tokenizer with its special tokens and chat template, in the files that Hugging Face models use."""
+"""A tokenizer with its special tokens, chat templates and defaults, in the files that Hugging Face models use."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,12 +10,20 @@ from tierserve.errors import ModelError
 from tierserve.model.files import HUB_CONFIG_FILE, read_json
 from tierserve.model.generation import sampling_defaults, unapplied_settings
 from tierserve.model.model import Vocabulary
+from tierserve.model.tokenizer import read_tokenizer
 
 TOKENIZER_FILE = "tokenizer.json"
 SETTINGS_FILE = "tokenizer_config.json"
+SPECIAL_TOKENS_FILE = "special_tokens_map.json"
+ADDED_TOKENS_FILE = "added_tokens.json"
 GENERATION_FILE = "generation_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
-VOCABULARY_FILES = (TOKENIZER_FILE, SETTINGS_FILE, GENERATION_FILE, TEMPLATE_FILE)
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+PROCESSOR_TEMPLATE_FILE = "chat_template.json"  # of a multimodal model
+VOCABULARY_FILES = (
+    *(TOKENIZER_FILE, SETTINGS_FILE, SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE, GENERATION_FILE),
+    *(TEMPLATE_FILE, TOOL_TEMPLATE_FILE, PROCESSOR_TEMPLATE_FILE),
+)
 USUAL_EOS_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>")  # for a tokenizer.json that comes with no settings
 
 
@@ -23,70 +31,86 @@ def read_vocabulary(path: Path) -> Vocabulary:
     """`path` is a tokenizer's file or its folder. The settings are taken from beside it."""
     file = path / TOKENIZER_FILE if path.is_dir() else path
     folder = file.parent
-    try:
-        tokenizer = Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
-    except Exception as error:  # the library raises no narrower class
-        raise ModelError(f"Cannot read a tokenizer from {file} ({error}): give --tokenizer a sound one.") from error
-    tokenizer.no_truncation()  # a saved tokenizer may carry these, and they would change prompts in silence
-    tokenizer.no_padding()
+    settings, generation, config = _settings(folder), _json(folder / GENERATION_FILE), _json(folder / HUB_CONFIG_FILE)
+    tokenizer, tokens = read_tokenizer(file, settings, config.get("model_type"))
+    templates = _templates(folder, settings)
 
-    settings, generation, config = (
-        read_json(folder / name) if (folder / name).exists() else {}
-        for name in (SETTINGS_FILE, GENERATION_FILE, HUB_CONFIG_FILE)
-    )
-    defaults, unapplied = sampling_defaults(generation), unapplied_settings(generation)
-    generation = config | generation
-    bos_token = _token(settings.get("bos_token"))
+    def stated(key: str) -> object:
+        places = (generation, config, config.get("text_config"))
+        return next((place[key] for place in places if isinstance(place, dict) and place.get(key) is not None), None)
+
     usual = (token for token in USUAL_EOS_TOKENS if tokenizer.token_to_id(token) is not None)
-    eos_token = _token(settings.get("eos_token")) or next(usual, None)
-    eos_ids = _ids(tokenizer, generation.get("eos_token_id"), eos_token)
-    start_id = (*_ids(tokenizer, generation.get("bos_token_id"), bos_token), *eos_ids, 0)[0]
+    bos_token, eos_token = tokens.pop("bos_token", None), tokens.pop("eos_token", None) or next(usual, None)
+    eos_ids = _ids(tokenizer, stated("eos_token_id"), eos_token)
     return Vocabulary(
         tokenizer,
         eos_ids,
-        start_id,
-        _template(folder, settings),
-        bos_token,
-        eos_token,
-        sampling_defaults=defaults,
-        unapplied_settings=unapplied,
+        start_id=(*_ids(tokenizer, stated("bos_token_id"), bos_token), *eos_ids, 0)[0],
+        chat_template=templates.get("default"),
+        bos_token=bos_token,
+        eos_token=eos_token,
+        tool_template=templates.get("tool_use"),
+        other_tokens=tokens,
+        sampling_defaults=sampling_defaults(generation),
+        unapplied_settings=unapplied_settings(generation),
     )
 
 
 def vocabulary_files(vocabulary: Vocabulary) -> dict[str, str | dict[str, Any] | None]:
     """What `read_vocabulary` needs to give this vocabulary back: text, JSON, or None for no such file."""
-    return {
+    settings: dict[str, Any] = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": vocabulary.bos_token,
+        "eos_token": vocabulary.eos_token,
+        **vocabulary.other_tokens,
+    }
+    generation: dict[str, Any] = {"bos_token_id": vocabulary.start_id, "eos_token_id": list(vocabulary.eos_ids)}
+    if defaults := vocabulary.sampling_defaults:
+        generation |= {"do_sample": defaults.get("temperature") != 0, **defaults}
+    if vocabulary.tool_template:
+        templates = {"default": vocabulary.chat_template, "tool_use": vocabulary.tool_template}
+        settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items() if text]
+    return dict.fromkeys(VOCABULARY_FILES) | {
         TOKENIZER_FILE: vocabulary.tokenizer.to_str(),
-        SETTINGS_FILE: {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "bos_token": vocabulary.bos_token,
-            "eos_token": vocabulary.eos_token,
-        },
-        GENERATION_FILE: {"bos_token_id": vocabulary.start_id, "eos_token_id": list(vocabulary.eos_ids)},
-        TEMPLATE_FILE: vocabulary.chat_template,
+        SETTINGS_FILE: settings,
+        GENERATION_FILE: generation,
+        TEMPLATE_FILE: None if vocabulary.tool_template else vocabulary.chat_template,
     }
 
 
-def _token(setting: object) -> str | None:
-    """Older files describe a special token with an object."""
-    token = setting.get("content") if isinstance(setting, dict) else setting
-    return token if isinstance(token, str) else None
+def _json(file: Path) -> dict[str, Any]:
+    return read_json(file) if file.exists() else {}
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    """Before tokenizer_config.json listed the added tokens, two other files held them."""
+    settings = _json(folder / SETTINGS_FILE)
+    if "added_tokens_decoder" in settings:
+        return settings
+    return settings | _json(folder / SPECIAL_TOKENS_FILE) | {"added_tokens": _json(folder / ADDED_TOKENS_FILE)}
 
 
 def _ids(tokenizer: Tokenizer, stated: object, token: str | None) -> tuple[int, ...]:
     """The stated id or ids, then the token's. Some configurations write -1 for none."""
     ids = [*(stated if isinstance(stated, list) else [stated]), tokenizer.token_to_id(token) if token else None]
-    return tuple(dict.fromkeys(id_ for id_ in ids if isinstance(id_, int) and 0 <= id_ < tokenizer.get_vocab_size()))
+    valid = (id for id in ids if isinstance(id, int) and 0 <= id < 2**32 and tokenizer.id_to_token(id) is not None)
+    return tuple(dict.fromkeys(valid))
 
 
-def _template(folder: Path, settings: Mapping[str, Any]) -> str | None:
-    if (file := folder / TEMPLATE_FILE).exists():
-        try:
-            return file.read_text(encoding="utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise ModelError(f"Cannot read {file} as UTF-8 text: {error}.") from error
-    template = settings.get("chat_template")
-    if isinstance(template, list):  # several, each under a name
-        named = (each for each in template if isinstance(each, dict))
-        template = next((each.get("template") for each in named if each.get("name") == "default"), None)
-    return template if isinstance(template, str) else None
+def _templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
+    """By name. Files of their own take the place of all that the settings hold."""
+    files = {"default": folder / TEMPLATE_FILE, "tool_use": folder / TOOL_TEMPLATE_FILE}
+    if templates := {name: _text(file) for name, file in files.items() if file.exists()}:
+        return templates
+    stated = settings.get("chat_template") or _json(folder / PROCESSOR_TEMPLATE_FILE).get("chat_template")
+    if isinstance(stated, list):
+        stated = {str(each.get("name")): each.get("template") for each in stated if isinstance(each, dict)}
+    named = stated if isinstance(stated, dict) else {"default": stated}
+    return {name: template for name, template in named.items() if isinstance(template, str)}
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read {file} as UTF-8 text: {error}.") from error

@@ -76,7 +76,7 @@ class ChatEncoder:
 
     def __init__(self, template: ChatTemplate, codec: Codec, *, trust_messages: bool = False) -> None:
         self._template, self._codec = template, codec
-        tokens = {} if trust_messages else control_tokens(template.vocabulary)
+        tokens = {} if trust_messages else control_tokens(template.vocabulary) | codec.surplus
         spellings = {token.content: token.special for token in tokens.values()}
         self._masks = Masks(spellings, [*THINKING_TAGS, *(tag for tag in CALL_TAGS if not spellings.get(tag))])
         self._literal = LiteralEncoder(template.vocabulary.tokenizer, tokens)

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 from tierserve.errors import InvalidRequest
 from tierserve.model.model import Vocabulary
+from tierserve.text.control import LiteralEncoder
 
 # Byte-level BPE spells a printable byte as itself, and the others, in order, from U+0100 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+_BATCH = 8192  # ids decoded in a call
 
 
 class Codec:
@@ -21,17 +23,28 @@ class Codec:
         tokenizer.no_truncation()  # a tokenizer.json may ask for either, and input is never cut silently
         tokenizer.no_padding()
 
+        added = tokenizer.get_added_tokens_decoder()
+        # An added token may have no row in the model's table, as Gemma 3 1B's image token has none. It is read as text.
+        self.surplus = {id: token for id, token in added.items() if id >= vocab_size}
+        self._literal = LiteralEncoder(tokenizer, self.surplus)
+
         # Decoded after an anchor, because some decoders drop the space at the start of a text.
-        word = self.encode("a", special=False)
-        anchor = word[:1]
-        skip = len(tokenizer.decode(anchor, skip_special_tokens=False))
-        texts = tokenizer.decode_batch([[*anchor, id] for id in range(vocab_size)], skip_special_tokens=False)
-        self.spellings = [self._spell(id, text[skip:]) for id, text in enumerate(texts)]
-        special = {id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special}
-        self.plain_spellings = [b"" if id in special else raw for id, raw in enumerate(self.spellings)]
+        anchor = self.encode("a", special=False)[:1]
+        skip = len(self.decode(anchor))
+        self.spellings: list[bytes] = []
+        for start in range(0, vocab_size, _BATCH):
+            ids = range(start, min(start + _BATCH, vocab_size))
+            texts = tokenizer.decode_batch([(*anchor, id) for id in ids], skip_special_tokens=False)
+            self.spellings += [self._spell(id, text[skip:]) for id, text in zip(ids, texts, strict=True)]
+        self.plain_spellings = self.spellings.copy()
+        for id in added.keys() - self.surplus.keys():
+            self.plain_spellings[id] = b"" if added[id].special else self.spellings[id]
         self.longest = max(map(len, self.spellings))
-        # SentencePiece marks a text's first word as it does every other, so a chat reply should lose one leading space.
-        self.marks_first_word = b"".join(self.spellings[id] for id in word if id < vocab_size).startswith(b" ")
+
+        # SentencePiece marks a text's first word as it does every other, and its decoder drops that space. If this is
+        # true, a chat reply loses one leading space. A completion continues its prompt, and keeps it.
+        word = next((id for id, raw in enumerate(self.spellings) if raw[:1] == b" " and id not in added), None)
+        self.marks_first_word = word is not None and not self.decode([word]).startswith(" ")
 
     def encode(self, text: str, *, special: bool) -> list[int]:
         """`special` adds the tokens that the tokenizer puts around a text, such as a start token."""
@@ -39,6 +52,8 @@ class Codec:
             ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids
         except TypeError as error:
             raise InvalidRequest("The prompt has a lone surrogate, which is not valid Unicode.", "prompt") from error
+        if self.surplus and self._literal.found(ids):
+            return self._literal.encode(text, masked="", special=special)
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:

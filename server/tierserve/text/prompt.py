@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tierserve.engine.protocol import Description
-from tierserve.errors import InvalidRequest
+from tierserve.errors import ContextLengthExceeded, InvalidRequest
 from tierserve.text.codec import Codec
 
 
@@ -23,8 +23,8 @@ def readable_end(text: str, codec: Codec, context: int, *, truncate: bool, param
     """As much of a text as a context could hold, so that megabytes need not be tokenized to be refused or cut."""
     most = 2 * context * codec.longest
     if len(text) > most and not truncate:
-        message = f"The prompt has {len(text)} characters, far more than the context of {context} tokens holds."
-        raise InvalidRequest(f"{message} Shorten it, or set truncate_prompt_tokens.", param)
+        details = f"The prompt has {len(text)} characters, far more than that holds."
+        raise ContextLengthExceeded(context, f"{details} Shorten it, or set truncate_prompt_tokens.", param)
     return text[-most:]
 
 
@@ -44,7 +44,7 @@ def read_prompt(
     else:
         prompt = given if isinstance(given, Prompt) else Prompt(given, None)
     if not prompt.ids:
-        return Prompt([model.vocabulary.start_id], prompt.text or "")
+        prompt = Prompt([model.vocabulary.start_id], prompt.text or "")
     check_ids(prompt.ids, model.lineup.vocab_size, param)
     if keep_last is not None and len(prompt.ids) > keep_last:
         return Prompt(prompt.ids[-keep_last:], None)

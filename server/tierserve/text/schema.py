@@ -9,6 +9,7 @@ from llguidance import LLMatcher
 
 from tierserve.engine.grammar import GrammarError, Grammars
 from tierserve.model.model import Vocabulary
+from tierserve.text.keywords import drop_idle_keywords
 
 MAX_SCHEMA_BYTES = 128 * 1024
 MAX_COMPILE_SECONDS = 0.25  # of CPU time; the engine compiles it again between two steps
@@ -32,11 +33,13 @@ class Schemas:
     def _grammars(self) -> Grammars:
         return Grammars(self._vocabulary, self._vocab_size)
 
-    def _check(self, schema: str) -> str:
+    def _check(self, text: str) -> str:
+        schema = json.loads(text)
+        drop_idle_keywords(schema)
         try:
             # With free white space, a small model can write nothing else until max_tokens.
             grammar = LLMatcher.grammar_from_json_schema(
-                schema, overrides={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+                json.dumps(schema, ensure_ascii=False), overrides={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
             )
         except ValueError as error:
             raise GrammarError(f"The schema in response_format is not valid: {error}") from error
