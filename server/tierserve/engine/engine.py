@@ -4,6 +4,7 @@ import logging
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import cache
 
 from tierserve.backends.base import Backends
 from tierserve.backends.choose import choose_backends
@@ -47,7 +48,8 @@ class Engine:
             prefix_cache=config.prefix_cache,
             policy=config.policy,
         )
-        self.scheduler = Scheduler(self.lineup, self.backends.layout, self.costs, limits)
+        spell = cache(lambda id: ladder.top.vocabulary.tokenizer.decode([id], skip_special_tokens=False))
+        self.scheduler = Scheduler(self.lineup, self.backends.layout, self.costs, limits, spell)
         self.kv_tokens: tuple[int, ...] = tuple(
             self.scheduler.cache.capacities.tolist()
         )  # the longest request, by tier

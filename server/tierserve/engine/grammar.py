@@ -47,6 +47,9 @@ class Constraint:
         self._matcher.consume_token(token)
         _check(self._matcher)
 
+    def try_accept(self, tokens: list[int]) -> bool:
+        return self._matcher.try_consume_tokens(tokens) == len(tokens)
+
     def copy(self) -> "Constraint":
         return Constraint(self._matcher.deep_copy(), self._vocab_size)
 
@@ -106,4 +109,4 @@ def _on_deep_stack(work: Callable[[], Result]) -> Result:
 
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise GrammarError(f"The response_format cannot be followed: {matcher.get_error()[:300]}")
+        raise GrammarError(f"The grammar cannot be followed: {matcher.get_error()[:300]}")

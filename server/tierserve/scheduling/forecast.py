@@ -105,7 +105,7 @@ class Forecast:
     @cached_property
     def spare_for_prompts(self) -> Floats:
         """What each claim gives in one step to later prompts, and to other rungs."""
-        return np.maximum(self.slack, 0) * self.state.policy.lending / self.steps
+        return np.maximum(self.slack, 0) / self.steps
 
     def need(self, tiers: Ints, kept: Flags | None = None) -> Floats:
         """By case and claim, the time of the work that falls due before it, of the requests that are `kept`."""
@@ -135,7 +135,7 @@ class Forecast:
         seconds: Floats = reading.take(self.last_counted, -1) + answers + self._weights(steps)
         return seconds
 
-    def side_by_side(self, tiers: Ints, counted: Flags, steps: int) -> Floats:
+    def side_by_side(self, tiers: Ints, counted: Flags, steps: int | Ints) -> Floats:
         """By case, the time in which its `counted` requests all read their prompts and take that many steps."""
         reading, saving, token = self.costs(tiers)
         tokens = np.minimum(self.tokens, steps) * counted

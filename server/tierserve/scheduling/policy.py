@@ -15,8 +15,6 @@ class Policy:
     moves: int = 4
     # An answer's tokens fall due this many shared steps apart, which leaves time to read prompts in between.
     pace: float = 1.5
-    # The share of its slack that a request lends to later prompts. The rest is for requests that have yet to arrive.
-    lending: float = 0.5
     # The share of the tightest recent budget that a step may take, since a new request waits for the step's end.
     step_share: float = 0.2
     # How many of the latest arrivals, and of the latest answers, stand for the traffic to come.

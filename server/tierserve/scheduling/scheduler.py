@@ -23,6 +23,7 @@ from tierserve.scheduling.sequence import Sequence
 from tierserve.scheduling.state import State
 from tierserve.scheduling.step import Runs, Step
 from tierserve.scheduling.table import Ints, RequestTable
+from tierserve.scheduling.thinking import Thoughts
 from tierserve.scheduling.traffic import Traffic
 
 PROBE_STEPS = 64  # one step in this many also reads the lower tiers out, which costs under 1%
@@ -42,7 +43,9 @@ class Limits:
 
 
 class Scheduler:
-    def __init__(self, lineup: Lineup, layout: KVLayout, costs: StepCosts, limits: Limits) -> None:
+    def __init__(
+        self, lineup: Lineup, layout: KVLayout, costs: StepCosts, limits: Limits, spell: abc.Callable[[int], str]
+    ) -> None:
         self._limits, policy, tiers = limits, limits.policy, len(lineup.tiers)
         self.table, self.cache = RequestTable(tiers), KVCache(lineup, layout, limits.max_running + MAX_SEQUENCES)
         self.state = state = State(
@@ -52,6 +55,7 @@ class Scheduler:
         self.admitter = Admitter(state)
         self.drafter = Drafter(limits.speculate, state, self.queues, limits.max_rows, limits.max_outputs)
         self.outputs = Outputs(state, self.queues, self.drafter)
+        self._thoughts = Thoughts(state, spell)
         self._batcher = Batcher(state, limits.max_rows, limits.max_outputs)
         self._steps, self._reviewed_at, self._review_at = 0, -inf, inf
 
@@ -82,6 +86,8 @@ class Scheduler:
         for sequence in group:
             self.outputs.open(sequence)
             self._stop_climbs(sequence)
+            if sequence.request.thinking:
+                self._thoughts.follow(sequence, sequence.request.thinking)
         if requests[0].budget:
             budget, policy = requests[0].budget, self.state.policy
             interval = min(self._review_interval(now), min(budget.total, budget.first_token) / policy.reviews)
@@ -100,6 +106,8 @@ class Scheduler:
 
     def plan(self, now: float) -> Step | None:
         """Chooses a step. The caller launches it, then tells `outputs`: `launched`, and later `record`."""
+        if self._thoughts.followed:
+            self._thoughts.review(now)
         if now >= self._review_at:
             self._review(now)
         if self.state.lineup.short_contexts:
@@ -153,8 +161,9 @@ class Scheduler:
                 sequence.degraded_below = min(sequence.degraded_below, router.idle_tier(router.forecast.place(slot)))
             self.move(sequence, tier, now)
         for slot in given_up:
-            table.drop_budget(slot)
-            self.queues.rerank(self.queues.by_slot[slot])
+            if not self._thoughts.shorten(sequence := self.queues.by_slot[slot]):
+                table.drop_budget(slot)
+                self.queues.rerank(sequence)
         if router.forecast.live or (table.allowed.sum(0) > 1).any():
             self._review_at = now + self._review_interval(now)
 

@@ -6,6 +6,7 @@ prefix hits, preemption, moves between siblings and the checking of drafts are a
 
 from dataclasses import dataclass, field
 from math import inf
+from typing import Literal
 
 from tierserve.model.lineup import Lineup
 from tierserve.scheduling.kv_cache import Lease, Prefix
@@ -25,6 +26,7 @@ class Sequence:
     prompt_length: int
     scored: bool  # its answer's log-probabilities are wanted
     edited: bool  # its logits are changed before sampling
+    answer_start: int  # the position after its prompt, or after its thinking
     rank: tuple[int, float, int] = (0, 0.0, 0)  # who gets a place and pages first, and who is preempted last
     lease: Lease | None = None
     draft_lease: Lease | None = None  # of a drafter that cannot read its KV
@@ -32,7 +34,9 @@ class Sequence:
     degraded_below: int = 0  # the tier that an idle server would give it
     reused: int = 0  # prompt tokens that came from the prefix cache
     prompt_scores: list[Score] = field(default_factory=list)
-    cut: CutReason | None = None
+    phase: Literal["undecided", "thinking", "answering"] = "answering"
+    forced: dict[int, int] = field(default_factory=dict)  # tokens that it must write, by position
+    cut: CutReason | None = None  # why its thinking was closed for it
     started_at: float = inf
     announced: bool = False  # its `Prefill` is sent
     ended: bool = False
@@ -64,6 +68,5 @@ class Sequence:
         table.stepwise[slot] = stepwise = bool(penalised or sampling.grammar)
         scored = request.top_logprobs is not None or request.tier_logprobs
         edited = bool(stepwise or sampling.logit_bias or request.min_tokens)
-        return cls(
-            request, slot, list(request.prompt), Prefix.salted(request.cache_salt, horizon), prompt, scored, edited
-        )
+        prefix = Prefix.salted(request.cache_salt, horizon)
+        return cls(request, slot, list(request.prompt), prefix, prompt, scored, edited, answer_start=prompt)

@@ -7,7 +7,7 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
-COUNTS, REALS, FLAGS = 15, 12, 6  # columns of each type, besides those by tier
+COUNTS, REALS, FLAGS = 16, 12, 6  # columns of each type, besides those by tier
 
 
 class Columns:
@@ -30,6 +30,7 @@ class Columns:
         self.sampled_as: Ints = counts[12]  # ...and which of that step's outputs it was
         self.seed: Ints = counts[13]  # of its sampling noise
         self.horizon: Ints = counts[14]  # the length past which its KV must be computed anew
+        self.planned: Ints = counts[15]  # if not 0, the tokens it has yet to write, in place of the likely length
         self.seen: Ints = counts[COUNTS:]  # by tier: tokens that it has KV for, in the prefix cache or as a drafter
 
         self.arrival: Floats = reals[0]

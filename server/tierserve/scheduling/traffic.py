@@ -44,9 +44,8 @@ class Traffic:
         if not of.open_ended.any():
             return most
         written = of.length - of.prompt
-        return np.where(
-            of.open_ended, np.minimum(most, np.maximum(self.likely_length - written, written // 2 + 1)), most
-        )
+        likely = np.maximum(self.likely_length - written, written // 2 + 1)
+        return np.where(of.open_ended, np.minimum(most, np.where(of.planned, of.planned, likely)), most)
 
     def answered(self, tokens: int) -> None:
         self._lengths.append(tokens)

@@ -61,7 +61,7 @@ class Compiler:
         try:
             seconds = self._grammars.cost(grammar)
         except GrammarError as error:
-            raise GrammarError(str(error).replace("The response_format", subject), param) from error
+            raise GrammarError(str(error).replace("The grammar", subject, 1), param) from error
         if seconds > MAX_COMPILE_SECONDS:
             raise GrammarError(f"{subject} takes over {MAX_COMPILE_SECONDS} s to compile: make it simpler.", param)
         return grammar

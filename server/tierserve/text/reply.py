@@ -66,7 +66,8 @@ class Replies:
 
     def __init__(self, vocabulary: Vocabulary, codec: Codec, vocab_size: int) -> None:
         self._codec, self._tokenizer, self._template = codec, vocabulary.tokenizer, vocabulary.chat_template or ""
-        self._form, self._compiler = format_of(self._template), Compiler(vocabulary, vocab_size)
+        self._tool_template = vocabulary.tool_template or self._template
+        self._form, self._compiler = format_of(self._tool_template), Compiler(vocabulary, vocab_size)
         self._reasoner = Reasoner(vocabulary, self._template, cache(self._encode))
         self._calls = CallGrammars(self._form, self._ids(self._form.markers), self._compiler)
         self._spellings = cache(self._keeping)
@@ -81,7 +82,8 @@ class Replies:
         """
         for tool in wishes.tools:
             check_size(tool.parameters, f"The schema in the tool {tool.name[:128]}", "tools")
-        conversation = arrange(messages, offered_tools(wishes.tools, wishes.choice), self._form, self._template)
+        tools = offered_tools(wishes.tools, wishes.choice)
+        conversation = arrange(messages, tools, self._tool_template if tools else self._template)
         conversation.variables.update(self._reasoner.variables(wishes.effort, wishes.thinking_tokens), **variables)
         return conversation
 

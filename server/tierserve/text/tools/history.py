@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tierserve.errors import InvalidRequest
 from tierserve.text.tools.calls import Tool, ToolCall
-from tierserve.text.tools.formats import CallFormat
+from tierserve.text.tools.formats import CallFormat, format_of
 
 Message = dict[str, Any]
 
@@ -30,8 +30,8 @@ class Conversation(NamedTuple):
     variables: dict[str, Any]
 
 
-def arrange(given: Sequence[Mapping[str, Any]], tools: Sequence[Tool], form: CallFormat, template: str) -> Conversation:
-    messages = _checked(given)
+def arrange(given: Sequence[Mapping[str, Any]], tools: Sequence[Tool], template: str) -> Conversation:
+    messages, form = _checked(given), format_of(template)
     plain = form.tools_in == "instructions"
     if form.one_call_a_turn:
         messages = list(_one_call_a_turn(messages))
