@@ -1,33 +1,22 @@
-"""The playground in headless Chromium, against real servers."""
+"""The playground and /docs in headless Chromium, against real servers of base models."""
 
 import json
-import os
 import re
-import shutil
-from contextlib import contextmanager
 
+import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.ladders import write_siblings
+from tests.api.calls import CONTEXT, TIERS, scripted_server
+from tests.ladders import write_llama
+from tests.playground.visits import click, connected, press, sent, visit
 from tests.serving import SHELL, serving, wait_for
-
-TIERS = ["low", "medium", "high", "extra", "max"]
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")
-    if not chromium:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
 
 
 @pytest.fixture(scope="module")
 def server():
-    with serving() as server:
+    """The bundled supernet."""
+    with serving(None) as server:
         yield server
 
 
@@ -38,32 +27,10 @@ def parrot():
         yield server
 
 
-@contextmanager
-def visit(browser, server, **options):
-    """A page that must raise nothing, break no content security policy and ask no other host."""
-    faults = []
-    with browser.new_context(**options) as context:
-        context.set_default_timeout(60_000)
-        page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda entry: "Content Security Policy" in entry.text and faults.append(entry.text))
-        page.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
-        page.goto(server.url)
-        yield page
-    assert not faults
-
-
 def enter_key(page, key):
     expect(page.get_by_label("API key", exact=True)).to_be_focused()
     page.keyboard.type(key)
     page.keyboard.press("Enter")
-
-
-def press(page, panel):
-    """Runs a panel, and returns its closing words."""
-    page.click(f"#{panel} button")
-    expect(page.locator(f"#{panel} [role=status]")).not_to_be_empty()
-    return page.text_content(f"#{panel} [role=status]")
 
 
 def test_every_tier_answers_in_turn(browser, server):
@@ -79,17 +46,34 @@ def test_every_tier_answers_in_turn(browser, server):
         assert server.metric("mixed_tier_steps_total") == mixed
 
 
-def test_a_ladder_names_each_tiers_model(browser, tmp_path):
-    small, _, large = write_siblings(tmp_path)
-    with serving([small, f"{large}:int8", large], "--device", "cpu") as server, visit(browser, server) as page:
-        page.fill("#length", "8")
-        press(page, "compare")
-        expect(page.locator("#server")).to_have_text(re.compile("^large .* a ladder of 3$"))
-        headings = ["low.*small.*bfloat16", "medium.*large.*int8", "max.*large.*bfloat16"]
-        expect(page.locator("#cards h3")).to_have_text(list(map(re.compile, headings)))
-        expect(page.locator("#cards .speed")).to_contain_text(["tokens/s"] * 3)
-        page.fill("#budget-ms", "60000")
-        assert press(page, "budget").startswith("Budget kept")
+def test_a_base_model_continues_text_and_its_loss_is_explained(browser, server):
+    with visit(browser, server) as page:
+        connected(page)
+        expect(page.locator("#mode")).to_have_value("text")
+        expect(page.locator("#message")).to_be_hidden()
+        expect(page.locator("#cards h3").first).to_contain_text("loss")
+        expect(page.get_by_text("Lower is better")).to_be_visible()
+
+
+def test_the_budget_that_is_shown_is_sent_and_leaves_slack(browser, server):
+    tiers = server.http.get("/v1/tiers").json()
+
+    def forecast(tpot_ms):
+        for tier in tiers["tiers"]:
+            tier.update(ttft_ms=tpot_ms, tpot_ms=tpot_ms)
+
+    forecast(10)
+    with visit(browser, server) as page:
+        page.route("**/v1/tiers", lambda route: route.fulfill(json=tiers))
+        page.reload()
+        connected(page)
+        assert float(page.input_value("#budget-ms")) >= 1.5 * 10 * int(page.input_value("#length"))
+        page.fill("#length", "20")
+        bodies = sent(page, "/v1/completions")
+        forecast(50)  # which the page learns when the button is pressed, if not before
+        shown = page.eval_on_selector("#budget-ms", "field => (field.form.requestSubmit(), field.valueAsNumber)")
+        expect(page.locator("#budget [role=status]")).to_contain_text(f"of the {shown:,} allowed")
+        assert bodies[0]["latency_budget_ms"] == shown
 
 
 def test_a_budget_is_reported_as_kept_or_missed(browser, server):
@@ -97,10 +81,10 @@ def test_a_budget_is_reported_as_kept_or_missed(browser, server):
         page.fill("#length", "8")
         page.fill("#budget-ms", "60000")
         assert press(page, "budget").startswith("Budget kept")
-        expect(page.locator("#segments")).to_have_text("max: 8 tokens")
+        expect(page.locator(".tally .legend")).to_have_text("max: 8 tokens")
         page.fill("#budget-ms", "0.1")
         assert press(page, "budget").startswith("Budget missed")
-        expect(page.locator("#segments")).to_have_text("low: 8 tokens")
+        expect(page.locator(".tally .legend")).to_have_text("low: 8 tokens")
         assert all(page.get_attribute("#budget-slider", end).isdecimal() for end in ("min", "max"))
 
 
@@ -121,36 +105,79 @@ def test_tokens_take_the_colour_of_their_tier(browser, server, tpot_ms):
         page.route("**/v1/completions", lambda route: route.fulfill(body=stream if tpot_ms > 1 else whole))
         page.fill("#budget-ms", "10")
         press(page, "budget")
-        expect(page.locator("#answer [data-tier]")).to_have_text(["é b", "c"])
+        expect(page.locator("#turns .answer [data-tier]")).to_have_text(["é b", "c"])
         colours = "spans => spans.map(span => getComputedStyle(span).backgroundColor)"
-        assert len(set(page.eval_on_selector_all("#answer span", colours))) == 3  # the prompt has none
+        assert len(set(page.eval_on_selector_all("#turns .answer span", colours))) == 3  # the prompt has none
 
 
 def test_a_burst_is_bounded_and_charted_truly_on_a_dark_phone(browser, server):
     with visit(browser, server, viewport={"width": 340, "height": 700}, color_scheme="dark") as page:
         before = {outcome: server.metric("budgets_total", outcome=outcome) for outcome in ("met", "missed")}
-        kept, sent = map(int, re.match(r"(\d+) of (\d+) budgets kept", press(page, "burst")).groups())
+        kept, total = map(int, re.match(r"(\d+) of (\d+) budgets kept", press(page, "burst")).groups())
         met, missed = (server.metric("budgets_total", outcome=outcome) - count for outcome, count in before.items())
-        assert (kept, sent) == (met, met + missed)
+        assert (kept, total) == (met, met + missed)
         sizes = [int(size) for size in page.locator("#waves .count").all_inner_texts()]
-        assert sum(sizes) == sent and sizes[0] == sizes[-1] == 1 and max(sizes) <= 128 and len(sizes) < 24
+        assert sum(sizes) == total and sizes[0] == sizes[-1] == 1 and max(sizes) <= 128 and len(sizes) < 24
         assert page.evaluate("document.documentElement.scrollWidth") <= 340
         background = page.evaluate("getComputedStyle(document.body).backgroundColor")
         assert max(map(int, re.findall(r"\d+", background))) < 64
 
 
-def test_errors_are_shown_in_words(browser, server):
-    with visit(browser, server) as page:
-        alert = page.locator("#compare [role=alert]")
+def test_errors_use_the_pages_own_labels(browser, parrot):
+    with visit(browser, parrot) as page:
+        enter_key(page, "sesame")
+        connected(page)
         page.fill("#length", "1000")
-        page.click("#compare button")
-        expect(alert).to_contain_text("256")  # the server's own message, with the context length
+        assert press(page, "compare") == f"“Max tokens” must be a whole number from 1 to {CONTEXT - 1}."
+        page.fill("#length", "8")
+        page.fill("#budget-ms", "0")
+        assert press(page, "budget").startswith("“Budget, ms” must be a number from 0.1")
+        page.fill("#prompt", "x" * CONTEXT)
+        assert press(page, "compare").endswith("Shorten “Prompt”.")
+        page.fill("#prompt", "x")
+        refusal = {"error": {"message": "The prompt and max_tokens do not fit the KV pool.", "code": None}}
+        page.route("**/v1/completions", lambda route: route.fulfill(status=400, json=refusal))
+        assert press(page, "compare") == "The prompt and “Max tokens” do not fit the KV pool."
         page.route("**/v1/completions", lambda route: route.fulfill(status=502, body="<h1>Bad gateway</h1>"))
-        page.click("#compare button")
-        expect(alert).to_contain_text("status 502")
-        page.context.set_offline(True)
-        page.click("#compare button")
-        expect(alert).to_contain_text("cannot be reached")
+        assert "status 502" in press(page, "compare")
+
+
+def test_the_page_follows_the_server_through_loading_a_restart_and_a_new_model(browser, tmp_path):
+    lone = write_llama(tmp_path / "lone", layers=1, width=32, heads=2, kv_heads=1, head_dim=16)
+    with scripted_server("--step-ms", 500, model=lone, ready=False, env={"SCRIPTED_LOAD_SECONDS": "1"}) as first:
+        engine = wait_for(lambda: psutil.Process(first.process.pid).children())[0]
+        engine.suspend()
+        with visit(browser, first) as page:
+            try:
+                expect(page.locator("#notice")).to_contain_text("still loading")
+            finally:
+                engine.resume()
+            connected(page)
+            expect(page.locator("#notice")).to_be_empty()
+
+            # One tier has wording of its own.
+            words = page.inner_text("body")
+            assert "has one tier" in words and not re.search("Every tier|moves down|by tier|width_|at low", words)
+
+            # Stop says so, and ends the work on the server.
+            page.fill("#length", "500")
+            click(page, "compare")
+            expect(page.locator("#cards .answer [data-tier]")).to_be_visible()
+            assert press(page, "compare") == "Stopped."
+            expect(page.locator("#compare [role=status]")).to_be_in_viewport(ratio=1)
+            expect(page.locator("#cards .remark")).to_have_text("Stopped.")
+            expect(page.get_by_role("button", name="Time it")).to_be_visible()
+            wait_for(lambda: first.metric("requests_total", outcome="aborted") == 1)
+
+            first.process.kill()
+            first.process.wait()
+            expect(page.locator("#server")).to_have_text("Not connected")
+            assert "cannot be reached" in press(page, "budget")
+            with scripted_server("--port", first.http.base_url.port):
+                expect(page.locator("#cards h3")).to_contain_text(TIERS)
+                expect(page.locator("[role=alert]:not(:empty), .remark")).to_have_count(0)
+                expect(page.locator("#burst-legend li")).to_have_text(TIERS[::-1])
+                expect(page.locator("#length")).to_have_value(str(CONTEXT - 1))  # this context is shorter
 
 
 def test_the_key_is_asked_for_and_the_keyboard_is_enough(browser, parrot):
@@ -158,14 +185,14 @@ def test_the_key_is_asked_for_and_the_keyboard_is_enough(browser, parrot):
         enter_key(page, "wrong")
         expect(page.locator("dialog .error")).to_contain_text("did not accept")
         page.keyboard.press("Escape")
-        expect(page.locator("#page-error")).to_contain_text("needs an API key")
+        expect(page.locator("#notice")).to_contain_text("needs an API key")
         page.reload()
         enter_key(page, "sesame")
         expect(page.locator("#cards li")).to_have_count(5)
         reached = []
-        for _ in range(10):
+        for _ in range(12):
             page.keyboard.press("Tab")
-            reached.append(page.evaluate("document.activeElement.id || document.activeElement.textContent"))
+            reached.append(page.evaluate("document.activeElement.id || document.activeElement.innerText"))
         assert {"prompt", "Compare tiers", "budget-slider", "budget-ms", "Write", "Send a burst"} <= set(reached)
         page.fill("#length", "2")
         page.press("#prompt", "Control+Enter")
@@ -181,14 +208,16 @@ def test_markup_from_a_model_stays_text(browser, parrot):
         page.fill("#budget-ms", "9000")
         for panel in ("compare", "budget"):
             press(page, panel)
-            assert all(text.count(markup) >= 2 for text in page.locator(f"#{panel} .text").all_inner_texts())
+            assert all(text.count(markup) >= 2 for text in page.locator(f"#{panel} .answer").all_inner_texts())
         assert page.locator(".text img, .text b").count() == 0
 
 
-def test_stopping_ends_the_work_on_the_server(browser):
-    with serving(SHELL, "--step-ms", 500, command=["benchmarks.stand_in"]) as slow, visit(browser, slow) as page:
-        page.click("#compare button")
-        wait_for(lambda: slow.metric("requests_running"))
-        assert press(page, "compare") == "Stopped."
-        wait_for(lambda: slow.metric("requests_total", outcome="aborted") == 1)
-        expect(page.locator("#compare button")).to_have_text("Compare tiers")
+def test_the_api_page_needs_no_other_host_and_no_key(browser, parrot):
+    with visit(browser, parrot, "/docs") as page:
+        expect(page.locator(".version-stamp")).to_contain_text("OAS 3.1")
+        paths = page.locator("[data-path]").evaluate_all("rows => rows.map(row => row.dataset.path)")
+        assert set(paths) == set(parrot.http.get("/openapi.json").json()["paths"])
+        page.click("[data-path='/ready']")
+        page.get_by_role("button", name="Try it out").click()
+        page.get_by_role("button", name="Execute").click()
+        expect(page.locator(".live-responses-table")).to_contain_text('"ready"')

@@ -1,16 +1,18 @@
 """The playground's files and the pages about the API."""
 
+from importlib.resources import files
 from pathlib import Path
 
 from fastapi import APIRouter, HTTPException, Request, Response
-from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import JSONResponse
 
 from tierserve.api.documents import describe
+from tierserve.api.service import service_of
 
 router = APIRouter(include_in_schema=False)
 
 PLAYGROUND = Path(__file__).with_name("playground")
+SWAGGER_UI = Path(str(files("fastapi_offline"))) / "static"  # so that /docs needs no other host
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 PAGE_HEADERS = {
     "content-security-policy": (
@@ -31,15 +33,23 @@ async def playground() -> Response:
 @router.get("/playground/{name}")
 async def playground_file(name: str) -> Response:
     # The name is looked up among the files and never joined to a path.
-    file = next((file for file in PLAYGROUND.glob("*") if file.name == name and file.suffix in MEDIA_TYPES), None)
+    known = [*PLAYGROUND.glob("*"), *SWAGGER_UI.glob("swagger-ui*")]
+    file = next((file for file in known if file.name == name and file.suffix in MEDIA_TYPES), None)
     if file is None:
         raise HTTPException(404)
     return Response(file.read_bytes(), headers=PAGE_HEADERS, media_type=MEDIA_TYPES[file.suffix])
 
 
+@router.get("/playground.json")
+async def playground_facts(request: Request) -> Response:
+    """What the page cannot learn from the API, which gives a base model a chat template too."""
+    template = service_of(request).running().model.vocabulary.chat_template or ""
+    return JSONResponse({"chat": "role" in template})  # the trainer's template only joins the messages' texts
+
+
 @router.get("/docs")
 async def docs() -> Response:
-    return get_swagger_ui_html(openapi_url="openapi.json", title="tierserve", swagger_favicon_url="playground/icon.svg")
+    return await playground_file("docs.html")
 
 
 @router.get("/openapi.json")

@@ -1,9 +1,28 @@
 // Talks to the server that served this page. Every error that leaves here has a message fit to show.
 
-import { byId } from "./dom.js";
+import { byId, labelOf } from "./dom.js";
 
 const ROOT = new URL("..", import.meta.url);
 const STORED_KEY = "tierserve-api-key";
+
+// The page's field for each of the API's. A reader of the page has never seen the API's names.
+const FIELDS = { max_tokens: "length", max_completion_tokens: "length", latency_budget_ms: "budget-ms", temperature: "temperature" };
+const OWN_WORDS = {
+  loading: "The model is still loading.",
+  draining: "The server is shutting down.",
+  unreachable: "The server cannot be reached. Check that it is still running.",
+  no_key: "This server needs an API key. Press any button to enter it.",
+};
+
+const failure = (code, message = OWN_WORDS[code]) => Object.assign(new Error(message), { code });
+
+// From the `error` object of a reply or of an event in a stream.
+export function serverError({ code, message }) {
+  const labelled = message.replace(/\w+/g, (word) => (Object.hasOwn(FIELDS, word) ? labelOf(byId(FIELDS[word])) : word));
+  return failure(code, OWN_WORDS[code] ?? labelled);
+}
+
+let asking; // requests that are refused together share one dialog
 
 function askForKey(refused) {
   const dialog = byId("key-dialog");
@@ -11,17 +30,14 @@ function askForKey(refused) {
   dialog.returnValue = byId("key").value = "";
   dialog.showModal();
   return new Promise((resolve, reject) => {
-    dialog.onclose = () =>
-      dialog.returnValue
-        ? resolve(byId("key").value.trim())
-        : reject(new Error("This server needs an API key. Press any button to enter it."));
-  });
+    dialog.onclose = () => (dialog.returnValue ? resolve(byId("key").value.trim()) : reject(failure("no_key")));
+  }).finally(() => (asking = undefined));
 }
 
 // A broken connection rejects with a TypeError, in words that differ by browser and explain little.
 export const orLost = (promise) =>
   promise.catch((error) => {
-    throw error instanceof TypeError ? new Error("The server cannot be reached. Check that it is still running.") : error;
+    throw error instanceof TypeError ? failure("unreachable") : error;
   });
 
 export async function request(path, body, signal) {
@@ -33,9 +49,10 @@ export async function request(path, body, signal) {
     if (response.ok) return response;
     if (response.status !== 401) {
       const reply = await response.json().catch(() => null);
-      throw new Error(reply?.error?.message ?? `The server answered with status ${response.status}. Try again soon.`);
+      if (reply?.error?.message) throw serverError(reply.error);
+      throw failure("proxy", `The server answered with status ${response.status}. Try again soon.`);
     }
-    sessionStorage.setItem(STORED_KEY, await askForKey(Boolean(key)));
+    sessionStorage.setItem(STORED_KEY, await (asking ??= askForKey(Boolean(key))));
   }
 }
 

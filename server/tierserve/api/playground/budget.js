@@ -1,24 +1,33 @@
-// One answer on a budget, coloured by the tiers that wrote it.
+// The budget's slider and field.
 
-import { fetchAnswer } from "./answer.js";
-import { byId, element, rounded, sized, tinted, verdict } from "./dom.js";
-import { answerLength, leadIn, promptBody } from "./prompt.js";
-import { forecastMs, tierMix } from "./tiers.js";
+import { byId, numberIn, rounded } from "./dom.js";
+import { answerLength } from "./settings.js";
+import { forecastMs } from "./tiers.js";
 
-const SHORTEST_PROPOSAL_MS = 100; // below this, one hiccup of the machine decides the outcome
+// The forecast is for a short prompt, and the router keeps a margin of its own, so the suggestion is well above it.
+const SLACK = 2;
+const SHORTEST_SUGGESTION_MS = 250; // below this, one hiccup of the machine decides the outcome
+const DRIFT = 1.3; // forecasts waver, and a suggestion within this factor of the latest stays as it is
 
 const [slider, field] = [byId("budget-slider"), byId("budget-ms")];
-let chosen = false; // until a budget is picked or used, it follows the forecasts
+let chosen = false; // until a budget is picked, it follows the forecasts
 
 function setBudget(ms) {
-  field.value = Math.max(1, Math.round(ms));
+  field.value = Math.max(1, Number(ms.toPrecision(2)));
   slider.setAttribute("aria-valuetext", `${field.value} milliseconds`);
+}
+
+export const budgetMs = () => numberIn(field);
+
+export function forgetBudget() {
+  chosen = false;
+  field.value = "";
 }
 
 export function linkBudgetControls() {
   slider.oninput = () => {
     chosen = true;
-    setBudget(slider.valueAsNumber);
+    setBudget(Math.round(slider.valueAsNumber));
   };
   field.oninput = () => {
     chosen = true;
@@ -26,40 +35,18 @@ export function linkBudgetControls() {
   };
 }
 
-// Spreads the slider around what the tiers need, and proposes a budget that leaves the top one no time to spare.
+// Spreads the slider around what the tiers need, and suggests a budget in which the top one has time to spare.
 export function fitBudget(tiers) {
-  const tokens = answerLength() || 1;
+  if (slider.matches(":active")) return; // its ends must not move under the pointer
+  const tokens = Math.max(answerLength() || 1, 1);
   const [low, top] = [tiers[0], tiers.at(-1)];
   const [fast, slow] = [forecastMs(low, tokens), forecastMs(top, tokens)];
-  byId("budget-hint").textContent = `Forecast: ${rounded(fast)} ms at ${low.name}, ${rounded(slow)} ms at ${top.name}`;
-  // Whole numbers: at a fractional end, Chromium can round the slider out of range and then block the form.
-  Object.assign(slider, { min: Math.ceil(fast / 2), max: Math.ceil(2 * Math.max(slow, SHORTEST_PROPOSAL_MS)) });
-  if (!chosen) setBudget(Math.max(slow, SHORTEST_PROPOSAL_MS));
+  const times = low === top ? `${rounded(slow)} ms` : `${rounded(fast)} ms at ${low.name}, ${rounded(slow)} ms at ${top.name}`;
+  byId("budget-hint").textContent = `Forecast for ${rounded(tokens)} tokens: ${times}`;
+  const suggested = Math.max(SLACK * slow, SHORTEST_SUGGESTION_MS);
+  const close = Math.abs(Math.log(field.valueAsNumber / suggested)) < Math.log(DRIFT);
+  if (!chosen && !close && document.activeElement !== field) setBudget(suggested);
+  // Whole numbers: at a fractional end, Chromium can round the slider out of range.
+  Object.assign(slider, { min: Math.ceil(fast / 2), max: Math.ceil(1.5 * suggested) });
   slider.value = field.value;
-}
-
-export async function writeOnBudget(tiers, signal) {
-  const budget = field.valueAsNumber;
-  chosen = true;
-  const body = promptBody();
-  const answer = byId("answer");
-  answer.replaceChildren(leadIn(body.prompt));
-  showMix([]);
-  const own = { ...body, latency_budget_ms: budget };
-  const routing = await fetchAnswer(own, forecastMs(tiers.at(-1), body.max_tokens), signal, (text, name) => {
-    if (answer.lastChild.dataset.tier !== name) {
-      const run = tinted(element("span"), tiers.find((tier) => tier.name === name));
-      answer.append(Object.assign(run, { title: name }));
-    }
-    answer.lastChild.append(text);
-  });
-  showMix(tierMix(tiers, routing.segments));
-  const times = ` ${rounded(routing.elapsed_ms)} ms of the ${rounded(budget)} allowed.`;
-  return routing.budget_met ? [verdict(true, "Budget kept:"), times] : [verdict(false, "Budget missed:"), times];
-}
-
-function showMix(mix) {
-  byId("shares").replaceChildren(...mix.map(({ tier, share }) => sized(tinted(element("div"), tier), share)));
-  const entries = mix.map(({ tier, tokens }) => tinted(element("li", "", `${tier.name}: ${tokens} tokens`), tier));
-  byId("segments").replaceChildren(...entries);
 }

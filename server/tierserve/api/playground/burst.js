@@ -43,7 +43,7 @@ function nextSize({ size, slowestMs, mix }, { budgetMs }, tiers) {
   return room < 1.35 ? size : Math.min(LARGEST_WAVE, Math.ceil(size * Math.min(2.5, room ** 0.24)));
 }
 
-export async function burst(tiers, signal, context) {
+export async function burst({ tiers, context }, signal) {
   const settings = plan(tiers, context);
   const waves = [];
   const send = async (size) => {
@@ -68,8 +68,7 @@ function describe(waves, tiers) {
   const top = tiers.at(-1).name;
   const atTop = ({ mix }) => Math.round(100 * (mix.find(({ tier }) => tier.name === top)?.share ?? 0));
   const [least, last] = [Math.min(...waves.map(atTop)), atTop(waves.at(-1))];
-  return [
-    verdict(total("kept") >= 0.95 * total("size"), `${total("kept")} of ${total("size")} budgets kept.`),
-    least === 100 ? ` The server never had to leave ${top}.` : ` Tokens at ${top} fell to ${least}%, and ended at ${last}%.`,
-  ];
+  const kept = verdict(total("kept") >= 0.95 * total("size"), `${total("kept")} of ${total("size")} budgets kept.`);
+  if (tiers.length === 1) return [kept, ` The largest wave had ${Math.max(...waves.map((wave) => wave.size))} at once.`];
+  return [kept, least === 100 ? ` The server never had to leave ${top}.` : ` Tokens at ${top} fell to ${least}%, and ended at ${last}%.`];
 }

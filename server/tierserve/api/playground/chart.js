@@ -2,7 +2,11 @@
 
 import { byId, element, rounded, sized, tinted } from "./dom.js";
 
-export function showLegend(tiers) {
+export function resetChart(tiers) {
+  const promise = tiers.length > 1 ? "the tiers drop, the budgets hold, and quality come back" : "the answers slow down as the waves grow";
+  byId("waves").dataset.empty = `Watch ${promise}.`;
+  byId("waves").replaceChildren();
+  byId("deadline").textContent = "budget";
   byId("burst-legend").replaceChildren(...tiers.map((tier) => tinted(element("li", "", tier.name), tier)).reverse());
 }
 
@@ -17,7 +21,7 @@ function column({ size, kept, slowestMs, mix }, largest, budgetMs) {
     "li",
     "",
     sized(element("div", "count", String(size)), size / largest),
-    element("div", "stack", ...mix.map(({ tier, share }) => sized(tinted(element("div"), tier), share))),
+    element("div", "stack for-several", ...mix.map(({ tier, share }) => sized(tinted(element("div"), tier), share))),
     sized(element("div", `time ${kept === size ? "kept" : "missed"}`), slowestMs / budgetMs),
   );
   const shares = mix.map(({ tier, share }) => `${tier.name} ${Math.round(100 * share)}%`).join(", ");
