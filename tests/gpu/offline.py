@@ -1,4 +1,4 @@
-"""Compiles the kernels for a GPU that is not there: `python -m tests.gpu.offline CAPABILITY PRESET...`.
+"""Compiles the kernels for a GPU that is not there: `python -m tests.gpu.offline CAPABILITY SHAPE...`.
 
 It prints a line of JSON per variant. It needs a process of its own, since under TRITON_INTERPRET nothing compiles.
 """
@@ -14,12 +14,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from benchmarks.published import CONFIGS
 from tierserve.backends.base import Setup
 from tierserve.backends.choose import GPU_ROWS, MAX_OUTPUTS
 from tierserve.backends.triton.backend import every_launch, record
 from tierserve.backends.triton.launch import compile_ahead
 from tierserve.backends.triton.memory import Memory
 from tierserve.backends.triton.tiles import Target
+from tierserve.model.architectures import hub_spec
 from tierserve.model.config import parse_spec
 from tierserve.model.describe import describe
 from tierserve.model.model import Model
@@ -29,9 +31,13 @@ from tierserve.model.synthetic import random_weights
 TARGETS = {80: Target(80, 108, 166_912), 89: Target(89, 58, 101_376), 90: Target(90, 132, 232_448)}  # A100, L4, H100
 
 
-def launches_of(preset, target):
-    spec = parse_spec(PRESETS[preset] | {"n_layers": 2})  # later layers repeat the second
-    network = describe(Model(preset, spec, random_weights(spec), vocabulary=None))
+def launches_of(name, target):
+    """`name` is one of the paper's presets or a published shape. Their later layers repeat the first few."""
+    if name in PRESETS:
+        spec = parse_spec(PRESETS[name] | {"n_layers": 2})
+    else:
+        spec = hub_spec(CONFIGS[name] | {"num_hidden_layers": 6})
+    network = describe(Model(name, spec, random_weights(spec), vocabulary=None))
     setup = Setup(torch.device("meta"), "bfloat16", 1, 1024, GPU_ROWS, MAX_OUTPUTS, spec.vocab_size)
     memory = Memory(spec, setup)
     return every_launch(record(network, setup, memory, target), memory)
@@ -52,7 +58,7 @@ def inspect(kernel, launch, target):
     }
 
 
-def main(capability, *presets):
+def main(capability, *shapes):
     target = TARGETS[int(capability)]
     # All that Triton asks of a driver until it launches. So arguments are specialised just as on a real card.
     driver = SimpleNamespace(
@@ -61,7 +67,7 @@ def main(capability, *presets):
         get_current_target=lambda: GPUTarget("cuda", target.capability, 32),
     )
     triton.runtime.driver.set_active(driver)
-    launches = [launch for preset in presets for launch in launches_of(preset, target)]
+    launches = [launch for name in shapes for launch in launches_of(name, target)]
     compile_ahead(launches, threads=2)
     for kernel, launch in {launch.compile(): launch for launch in launches}.items():
         print(json.dumps(inspect(kernel, launch, target)), flush=True)

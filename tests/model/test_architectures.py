@@ -6,8 +6,9 @@ from itertools import pairwise
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks.published import CONFIGS
 from tests.architectures import CASES, EVERY_FEATURE, ORIGINAL_CONTEXT, published_config, reference_logits, saved
 from tests.backends.contract import build, check_window
 from tests.model.support import BACKENDS, edit_json, served_logits
@@ -84,6 +85,14 @@ def test_both_layouts_of_a_multimodal_checkpoint_are_read(prefix, tmp_path):
     text = {name.split("language_model.")[-1].removeprefix("model."): name for name in weights if "language" in name}
     save_file({prefix + ours: weights.pop(name) for ours, name in text.items()} | weights, folder / "model.safetensors")
     torch.testing.assert_close(served_logits(open_model(str(folder))), wanted, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_published_shape_has_the_parameters_that_transformers_gives_it(name):
+    with torch.device("meta"):
+        reference = AutoModelForCausalLM.from_config(AutoConfig.for_model(**CONFIGS[name]))
+    spec = hub_spec(CONFIGS[name])
+    assert tier_parameters(spec, spec.tiers[0]) == reference.num_parameters()
 
 
 def test_yarn_extends_the_context_that_the_configuration_leaves_short():

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
 
     configure_logging()
     text = read_text(args.data or SAMPLE, args.max_tokens)  # a bad file fails before any download
-    ladder = open_ladder(args.models, args.dtype, args.revision, args.tokenizer)
+    ladder = open_ladder(args.models, args.dtype, args.revision, args.tokenizer).rounded(args.rope_rounding)
     ids = tokenize(ladder, text, args.max_tokens)
     from tierserve.comparison.report import compare  # only now, so that a typo fails before torch loads
 

@@ -19,4 +19,5 @@ class EngineConfig:
     speculate: Speculate = "auto"
     prefix_cache: bool = True
     calibrate: bool = True  # without it, start-up is quicker and the first forecasts are rough
+    rope_rounding: Literal["auto", "none", "bfloat16"] = "auto"  # auto is each model's own setting
     policy: Policy = field(default_factory=Policy)

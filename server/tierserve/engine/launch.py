@@ -38,6 +38,7 @@ class Launch:
         from tierserve.model.rungs import open_ladder
 
         ladder = open_ladder(self.sources, self.config.dtype, self.revision, self.tokenizer)
+        ladder = ladder.rounded(self.config.rope_rounding)
         from tierserve.engine.engine import Engine  # only now, so that a typo fails before torch loads
 
         engine = Engine(_with_progress(ladder), self.config)

@@ -48,7 +48,7 @@ def read_checkpoint(folder: Path) -> tuple[Spec, LazyWeights]:
             sources = adapter.sources(spec)
     except ModelError as error:
         raise ModelError(f"{file}: {error}") from error
-    parts, expected = _locate(sources)
+    parts, expected = locate(sources)
     if mismatch := _mismatch({name: tensor.shape for name, tensor in stored.items()}, expected):
         raise ModelError(f"{file} does not match the weights beside it: {mismatch}. Use the two files of one model.")
     for name, tensor in stored.items():
@@ -57,7 +57,7 @@ def read_checkpoint(folder: Path) -> tuple[Spec, LazyWeights]:
     return spec, LazyWeights({name: partial(_stacked, stored, each) for name, each in parts.items()})
 
 
-def _locate(sources: Sources) -> tuple[dict[str, list[Part]], dict[str, Shape]]:
+def locate(sources: Sources) -> tuple[dict[str, list[Part]], dict[str, Shape]]:
     """The parts of each export name, and the shape that each stored tensor must have."""
     parts, shapes, taken = {name: list[Part]() for name in sources}, {}, Counter[str]()
     for name, wanted in sources.items():

@@ -1,14 +1,16 @@
 """A ladder: the models that one server holds, lowest first. A supernet, or any one model, is a ladder of one rung."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal, get_args
 
+from tierserve.errors import ModelError
 from tierserve.model.kv_layout import KVLayout, value_bytes
 from tierserve.model.layout import tier_parameters
 from tierserve.model.lineup import DType, Lineup, Relation, ServedTier
 from tierserve.model.model import Model
-from tierserve.model.spec import FIVE_TIER_NAMES
+from tierserve.model.spec import FIVE_TIER_NAMES, Rounding
 
 DEFAULT_DTYPE: DType = "bfloat16"
 WEIGHT_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "int8": 1}
@@ -64,6 +66,15 @@ class Ladder:
         context = min(spec.seq_len for spec in specs)
         shorts = {spec.short_context for spec in specs if spec.short_context and spec.short_context < context}
         return Lineup(tiers, relations, context, tuple(sorted(shorts)))
+
+    def rounded(self, rope_rounding: Rounding | Literal["auto"]) -> "Ladder":
+        """The same ladder with another `Spec.rope_rounding` in every rung."""
+        if rope_rounding == "auto":
+            return self
+        if rope_rounding not in get_args(Rounding):
+            raise ModelError(f"Unknown rope_rounding {rope_rounding!r}: use auto, {', '.join(get_args(Rounding))}.")
+        models = [replace(rung.model, spec=replace(rung.model.spec, rope_rounding=rope_rounding)) for rung in self.rungs]
+        return Ladder(tuple(replace(rung, model=model) for rung, model in zip(self.rungs, models, strict=True)))
 
     def kv_layout(self, frames: int = 1) -> KVLayout:
         return KVLayout.of([(rung.model.spec, rung.dtype) for rung in self.rungs], frames)

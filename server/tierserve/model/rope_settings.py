@@ -14,6 +14,7 @@ from tierserve.model.config import COUNT, POSITIVE, Rule
 Keys = dict[str, Any]
 ORIGINAL = "original_max_position_embeddings"
 OBJECT = Rule("an object", lambda value: isinstance(value, dict))
+ABOVE_ONE = Rule("a number above 1", lambda value: POSITIVE.holds(value) and value > 1)
 
 
 def rope_parameters(config: Config) -> Keys:
@@ -40,7 +41,7 @@ def rotation(config: Config, rope: Keys | None = None, *, may_be_partial: bool =
     share = setting(rope, "partial_rotary_factor", POSITIVE)
     if share != 1 and not may_be_partial:
         raise ModelError(f"'partial_rotary_factor' = {share!r} is not supported here: use a model in which it is 1.")
-    theta, features = setting(rope, "rope_theta", POSITIVE), int(config["head_dim"] * share)
+    theta, features = setting(rope, "rope_theta", ABOVE_ONE), int(config["head_dim"] * share)
     context, original = config["max_position_embeddings"], setting(rope, ORIGINAL, COUNT)
     turns = [original * theta ** (-pair / features) / (2 * pi) for pair in range(0, features, 2)]
     scaling = SCALINGS[kind]({"factor": context / original} | rope if kind in ("yarn", "longrope") else rope, turns)
@@ -74,11 +75,10 @@ def _yarn(rope: Keys, turns: list[float]) -> Keys:
     if rope.get("truncate", True):
         first, last = floor(first), ceil(last)
     first, last = max(first, 0), min(last, 2 * len(turns) - 1)
-    divisors = [_blend(rope, (pair - first) / (last - first or 1e-3)) for pair in range(len(turns))]
+    divisors = [_blend(rope, (index - first) / (last - first or 1e-3)) for index in range(len(turns))]
     growth = 0.1 * log(max(rope["factor"], 1))
-    above, below = (
-        (rope["mscale"], rope["mscale_all_dim"]) if rope.get("mscale") and rope.get("mscale_all_dim") else (1, 0)
-    )
+    pair = ("mscale", "mscale_all_dim")  # they count only together
+    above, below = (setting(rope, key, POSITIVE) for key in pair) if all(map(rope.get, pair)) else (1, 0)
     return {"divisors": divisors, "scale": rope.get("attention_factor", (1 + growth * above) / (1 + growth * below))}
 
 
@@ -88,7 +88,7 @@ def _longrope(rope: Keys, turns: list[float]) -> Keys:
         f"a list of {len(turns)} numbers above zero",
         lambda value: isinstance(value, list) and len(value) == len(turns) and all(map(POSITIVE.holds, value)),
     )
-    scale = sqrt(1 + log(max(setting(rope, "factor", POSITIVE), 1)) / log(rope[ORIGINAL]))
+    scale = sqrt(1 + log(max(setting(rope, "factor", POSITIVE), 1)) / log(setting(rope, ORIGINAL, ABOVE_ONE)))
     return {
         "divisors": setting(rope, "short_factor", rule),
         "long_divisors": setting(rope, "long_factor", rule),
