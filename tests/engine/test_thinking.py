@@ -54,7 +54,7 @@ def ask(family, wishes, prompt="a: ", max_tokens=200, seed=0, bias=None, **field
 def test_forced_calls_fit_their_schemas_through_a_change_of_tier(engine_for, family):
     engine = engine_for(family)
     choices = [ToolChoice("required"), ToolChoice("required", parallel=False), ToolChoice(name="pick")] * 2
-    fields = {"min_tier": 0, "budget": Budget(3600), "max_tokens": 480}
+    fields = {"min_tier": 0, "budget": Budget(3600), "max_tokens": 480, "bias": {END: 2, ord("]"): 2}}
     asked = [
         ask(family, Wishes(tools=TOOLS, choice=choice, thinking_tokens=20), seed=n, unlimited=n < 3, **fields)
         for n, choice in enumerate(choices)

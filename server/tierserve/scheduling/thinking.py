@@ -158,7 +158,9 @@ class Thoughts:
 
     def _forget(self, sequence: Sequence) -> None:
         del self.followed[sequence]
-        if sequence.answer_start > sequence.prompt_length and sequence.tokens[-1] in sequence.request.stop_ids:
-            self._lengths.append(max(len(sequence.tokens) - sequence.answer_start, 1))
+        written, whole = len(sequence.tokens) - sequence.answer_start, sequence.tokens[-1] in sequence.request.stop_ids
+        # An answer that was cut off says only that it needed more, and is taken to have had a third to go.
+        if sequence.answer_start > sequence.prompt_length and (whole or written >= self._likely_answer):
+            self._lengths.append(max(written, 1) if whole else written * 3 // 2)
             rank = round(self._state.policy.length_quantile * (len(self._lengths) - 1))
             self._likely_answer = sorted(self._lengths)[rank]

@@ -22,7 +22,13 @@ class Answer:
     """
 
     def __init__(
-        self, request: Request, prompt: Prompt, spellings: list[bytes], stops: Stops, parser: Parser | None = None
+        self,
+        request: Request,
+        prompt: Prompt,
+        spellings: list[bytes],
+        stops: Stops,
+        parser: Parser | None = None,
+        drops_space: bool = False,
     ) -> None:
         self.request = request
         self.prompt = prompt
@@ -36,6 +42,7 @@ class Answer:
         self.offsets: list[int] = []
         self.tail = ""
         self.pieces: list[Piece] | None = [] if parser else None
+        self.piece_ends: list[int] = []  # with a parser, how many pieces there were after each token
         self.reasoning_tokens = 0  # with the markers
         self.thinking_cut: CutReason | None = None  # why the engine closed the thinking, if it did
         self.end: EndReason | None = None
@@ -46,22 +53,26 @@ class Answer:
         self._characters = Characters()
         self._stops = stops
         self._parser = parser
+        self._drops_space = drops_space  # the one with which SentencePiece marks the first word
 
     def begin(self, prefill: Prefill) -> None:
         self.prefill, self.tier = prefill, prefill.tier
 
     def add(self, token: Token, now: float) -> bool:
         """Returns whether the token completed a stop string, of which the engine knows nothing."""
+        spelling = b"" if token.id in self.request.stop_ids else self._spellings[token.id]
         if not self.ids:
             self.to_first = now - self.request.arrival
+            spelling = spelling.removeprefix(b" ") if self._drops_space else spelling
         self.ids.append(token.id)
         self.tiers.append(token.tier)
         self.scores.append(token.score)
         self.tier = token.tier
-        text, offset = self._characters.push(b"" if token.id in self.request.stop_ids else self._spellings[token.id])
+        text, offset = self._characters.push(spelling)
         if parser := self._parser:
             was_thinking, self.thinking_cut = parser.thinking, token.cut
             self.texts.append(self._keep(parser.push(text)))
+            self.piece_ends.append(len(self.pieces or ()))
             if was_thinking or parser.thinking:
                 self.reasoning_tokens = len(self.ids)
         else:
@@ -123,6 +134,10 @@ class Answer:
         if self.end != "stop":
             return "length"
         return "tool_calls" if self.pieces and self.calls else "stop"
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.match
 
     @property
     def budget_met(self) -> bool | None:

@@ -1,16 +1,19 @@
 """From the form that a request wants for its answer to a grammar that the engine can be trusted with."""
 
 import json
+import re
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 
 from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from tierserve.engine.grammar import GrammarError, Grammars
 from tierserve.model.model import Vocabulary
-from tierserve.text.schema import MAX_COMPILE_SECONDS, MAX_SCHEMA_BYTES, Schemas
+from tierserve.text.schema import MAX_COMPILE_SECONDS, MAX_SCHEMA_BYTES, schema_grammar
+
+_GBNF = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
 
 
 class AnswerFormat(NamedTuple):
@@ -21,37 +24,20 @@ class AnswerFormat(NamedTuple):
     param: str = "response_format"  # the request's field, for errors
 
 
+class SlowGrammar(GrammarError):
+    pass
+
+
 class Compiler:
     """Tries each new grammar out, so that a bad or slow one never reaches the engine. That can take a second."""
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
         self._vocabulary, self._vocab_size = vocabulary, vocab_size
-        self._schemas = Schemas(vocabulary, vocab_size)
         self.checked = lru_cache(maxsize=64)(self._check)
 
     def grammar(self, form: AnswerFormat) -> str:
-        kind, value, param = form
-        if kind == "json":
-            return self.schema(value, param, param)
-        if kind == "choice" and not value:
-            raise GrammarError(f"{param} needs at least one choice.", param)
-        check_size(value, f"The {kind} in {param}", param)
-        try:
-            if kind == "regex":
-                grammar = LLMatcher.grammar_from_regex(value)
-            elif kind == "choice":
-                grammar = LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, value))}")
-            else:
-                grammar = LLMatcher.grammar_from_lark(any_to_lark(value))
-        except Exception as error:  # the converter from GBNF raises no narrower class
-            raise GrammarError(f"The {kind} in {param} is not valid: {str(error)[:300]}", param) from error
-        return self.checked(grammar, f"The {kind} in {param}", param)
-
-    def schema(self, schema: Mapping[str, Any], place: str, param: str) -> str:
-        try:
-            return self._schemas.grammar(schema)
-        except GrammarError as error:
-            raise GrammarError(str(error).replace("response_format", place), param) from error
+        subject = f"The {_NAMES[form.kind]} in {form.param}"
+        return self.checked(translate(form, subject), subject, form.param)
 
     @cached_property
     def _grammars(self) -> Grammars:
@@ -63,8 +49,36 @@ class Compiler:
         except GrammarError as error:
             raise GrammarError(str(error).replace("The grammar", subject, 1), param) from error
         if seconds > MAX_COMPILE_SECONDS:
-            raise GrammarError(f"{subject} takes over {MAX_COMPILE_SECONDS} s to compile: make it simpler.", param)
+            message = f"{subject} takes over {MAX_COMPILE_SECONDS} s to compile."
+            raise SlowGrammar(f"{message} Make it shorter, or give it simpler patterns.", param)
         return grammar
+
+
+_NAMES = {"json": "schema", "regex": "regex", "choice": "list of choices", "grammar": "grammar"}
+
+
+def translate(form: AnswerFormat, subject: str) -> str:
+    """The grammar in llguidance's format, not yet tried out. `subject` starts the sentence of an error."""
+    kind, value, param = form
+    check_size(value, subject, param)
+    if kind == "choice" and not value:
+        raise GrammarError(f"{subject} is empty: give it at least one.", param)
+    try:
+        if kind == "json":
+            return schema_grammar(value)
+        if kind == "regex":
+            return LLMatcher.grammar_from_regex(value)
+        if kind == "choice":
+            return lark(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, value))}")
+        return lark(gbnf_to_lark(value) if _GBNF.search(value) else value)
+    except Exception as error:  # the converter from GBNF raises no narrower class
+        raise GrammarError(f"{subject} is not valid: {str(error)[:300]}", param) from error
+
+
+def lark(rules: str, parts: Mapping[str, str] | None = None) -> str:
+    """`parts` are other grammars, which the rules use as `@name`."""
+    named = [{**json.loads(part)["grammars"][0], "name": name} for name, part in (parts or {}).items()]
+    return json.dumps({"grammars": [{"lark_grammar": rules}, *named]})
 
 
 def literal(text: str) -> str:

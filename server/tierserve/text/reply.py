@@ -5,7 +5,7 @@
     prompt = ...  # the template, rendered with those three
     reply = replies.reply(wishes, prompt.ids)
     request = Request(..., sampling=Sampling(..., grammar=reply.grammar), thinking=reply.thinking)
-    answer = Answer(request, prompt, reply.spellings(skip_special_tokens), stops, reply.parser(request))
+    answer = Answer(request, prompt, reply.spellings(skip_special_tokens), stops, reply.parser(request), reply.drops_space)
 
 A completion has no template, and needs only `replies.grammar(format)`.
 """
@@ -47,8 +47,10 @@ class Reply:
 
     grammar: str | None  # for `Sampling.grammar`
     thinking: Thinking | None  # for `Request.thinking`
+    drops_space: bool  # for `Answer`
     _expected: Expected | None
     _spellings: tuple[list[bytes], list[bytes]]
+    _eos_ids: frozenset[int]
 
     def spellings(self, skip_special_tokens: bool) -> list[bytes]:
         """Markers that the parser needs are never skipped."""
@@ -58,7 +60,8 @@ class Reply:
         """None if the answer can only be text."""
         if not (self.thinking or self._expected):
             return None
-        return Parser(self.thinking, self._expected, eager=request.unlimited and request.budget.on_miss != "truncate")
+        runs_to_end = request.unlimited and request.budget.on_miss != "truncate" and request.stop_ids <= self._eos_ids
+        return Parser(self.thinking, self._expected, eager=runs_to_end)
 
 
 class Replies:
@@ -70,7 +73,7 @@ class Replies:
         self._form, self._compiler = format_of(self._tool_template), Compiler(vocabulary, vocab_size)
         self._reasoner = Reasoner(vocabulary, self._template, cache(self._encode))
         self._calls = CallGrammars(self._form, self._ids(self._form.markers), self._compiler)
-        self._spellings = cache(self._keeping)
+        self._spellings, self._eos_ids = cache(self._keeping), frozenset(vocabulary.eos_ids)
 
     def conversation(
         self, messages: Sequence[Mapping[str, Any]], wishes: Wishes, variables: Mapping[str, Any]
@@ -100,7 +103,8 @@ class Replies:
             end = self._codec.decode(prompt[-PROMPT_END_TOKENS:])
             thinking = self._reasoner.thinking(end, continued, wishes.effort, wishes.thinking_tokens)
         kept = self._spellings(bool(thinking), bool(expected))
-        return Reply(grammar, thinking, expected, (self._codec.spellings, kept))
+        drops_space = self._codec.marks_first_word and not (continued or wishes.format)
+        return Reply(grammar, thinking, drops_space, expected, (self._codec.spellings, kept), self._eos_ids)
 
     def grammar(self, form: AnswerFormat | None) -> str | None:
         return self._compiler.grammar(form) if form else None

@@ -15,6 +15,18 @@ MAX_SCHEMA_BYTES = 128 * 1024
 MAX_COMPILE_SECONDS = 0.25  # of CPU time; the engine compiles it again between two steps
 
 
+def schema_grammar(schema: Mapping[str, Any]) -> str:
+    """In llguidance's format. It raises ValueError for some bad schemas, and only compiling it finds the rest."""
+    copy = json.loads(json.dumps(schema))
+    copy.pop("x-guidance", None)  # its options could switch the checks off
+    drop_idle_keywords(copy)
+    # With free white space, a small model can write nothing else until max_tokens.
+    return LLMatcher.grammar_from_json_schema(
+        json.dumps(copy, ensure_ascii=False),
+        overrides={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
+    )
+
+
 class Schemas:
     """Tries each new schema out, so that a bad or slow one never reaches the engine. That can take a second."""
 
@@ -34,13 +46,8 @@ class Schemas:
         return Grammars(self._vocabulary, self._vocab_size)
 
     def _check(self, text: str) -> str:
-        schema = json.loads(text)
-        drop_idle_keywords(schema)
         try:
-            # With free white space, a small model can write nothing else until max_tokens.
-            grammar = LLMatcher.grammar_from_json_schema(
-                json.dumps(schema, ensure_ascii=False), overrides={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-            )
+            grammar = schema_grammar(json.loads(text))
         except ValueError as error:
             raise GrammarError(f"The schema in response_format is not valid: {error}") from error
         if self._grammars.cost(grammar) > MAX_COMPILE_SECONDS:

@@ -1,15 +1,16 @@
 """The grammar of an answer that has calls in it, in any format of the table."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tierserve.engine.grammar import GrammarError
 from tierserve.errors import InvalidRequest
-from tierserve.text.grammars import Compiler, check_size, literal
+from tierserve.text.grammars import AnswerFormat, Compiler, SlowGrammar, check_size, lark, literal, translate
 from tierserve.text.tools.calls import Tool, ToolChoice
 from tierserve.text.tools.formats import CallFormat
 
+_ALL = "The set of schemas in tools"
 _ANY = "(?s:.*)"
 _MORE_PROPERTIES = {"additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref"}
 
@@ -24,12 +25,11 @@ class CallGrammars:
         """`answer` is the grammar of an answer that makes no call. Without one, that is free text."""
         tools = [tool for tool in tools if choice.name in (None, tool.name)]
         schemas = [_arguments(tool) if tool.strict or choice.forced else {"type": "object"} for tool in tools]
-        check_size(schemas, "The set of schemas in tools", "tools")
+        check_size(schemas, _ALL, "tools")
         # Each schema is a grammar of its own, so that its references start from its own root.
-        parts = {
-            f"arguments{index}": self._compiler.schema(schema, f"the tool {tool.name}", "tools")
-            for index, (tool, schema) in enumerate(zip(tools, schemas, strict=True))
-        }
+        subjects = [f"The schema in the tool {tool.name}" for tool in tools]
+        each = [translate(AnswerFormat("json", one, "tools"), who) for one, who in zip(schemas, subjects, strict=True)]
+        parts = {f"arguments{index}": part for index, part in enumerate(each)}
         if choice.forced:
             rules = ["start: opening calls"]
         elif answer:
@@ -37,9 +37,13 @@ class CallGrammars:
         else:
             rules = self._text_then_calls()
         rules += self._calls(tools, several=choice.parallel and choice.name is None)
-        named = [{**json.loads(part)["grammars"][0], "name": name} for name, part in parts.items()]
-        grammar = json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *named]})
-        return self._compiler.checked(grammar, "The set of schemas in tools", "tools")
+        try:
+            return self._compiler.checked(lark("\n".join(rules), parts), _ALL, "tools")
+        except GrammarError as error:
+            if not isinstance(error, SlowGrammar):  # find the tool that is at fault
+                for part, subject in dict(zip(each, subjects, strict=True)).items():
+                    self._compiler.checked(part, subject, "tools")
+            raise
 
     def _text_then_calls(self) -> list[str]:
         opening = re.escape(self._form.opening).replace("/", r"\/").replace(r"\<", "<")

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from hashlib import sha256
+from itertools import count, groupby
 from typing import Any, NamedTuple
 
 from tierserve.errors import InvalidRequest
@@ -31,7 +32,7 @@ class Conversation(NamedTuple):
 
 
 def arrange(given: Sequence[Mapping[str, Any]], tools: Sequence[Tool], template: str) -> Conversation:
-    messages, form = _checked(given), format_of(template)
+    messages, form = _in_order(_checked(given)), format_of(template)
     plain = form.tools_in == "instructions"
     if form.one_call_a_turn:
         messages = list(_one_call_a_turn(messages))
@@ -67,6 +68,16 @@ def _checked(given: Sequence[Mapping[str, Any]]) -> list[Message]:
                 raise InvalidRequest(f"{problem}, but no earlier message has a call with that id.", "messages")
             message["name"] = names[id]
     return messages
+
+
+def _in_order(messages: list[Message]) -> list[Message]:
+    """Results that stand together go in the order of their calls, since most templates show no ids."""
+    ordered, places, place = list[Message](), dict[str, int](), count()
+    for results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = sorted(group, key=lambda result: places[result["tool_call_id"]]) if results else list(group)
+        places |= {call.id: next(place) for message in run for call in message.get("tool_calls", ())}
+        ordered += run
+    return ordered
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:

@@ -14,7 +14,8 @@ from tierserve.text.tools.formats import CallFormat
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _FIRST_KEYS = [f'"{key}"' for key in ("name", "type", *_ARGUMENT_KEYS)]
 _HEAD = re.compile(r'\s*\{\s*"name"\s*:\s*"[^"]*"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
-_ID = re.compile(r"\w*")
+_WORD = re.compile(r"\w*")
+_FENCE = "```"
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,9 @@ class CallReader:
     def read(self) -> Waits[None]:
         cursor, form, expected = self._cursor, self._form, self._expected
         # Small models forget the markers. A grammar takes that for text, and has then not checked the arguments.
-        if form.unmarked or not (expected.constrained or form.divider):
+        if not (expected.constrained or form.divider):
+            yield from self._loose_calls()
+        elif form.unmarked:
             yield from self._calls(marked=False)
         while True:
             if not (yield from cursor.accept([form.opening])):
@@ -50,7 +53,16 @@ class CallReader:
             elif not (yield from self._calls(marked=True)):
                 self._text(cursor.take())
 
-    def _calls(self, *, marked: bool) -> Waits[bool]:
+    def _loose_calls(self) -> Waits[None]:
+        """Calls that start the answer with no markers, or inside a Markdown code block."""
+        cursor = self._cursor
+        if fenced := (yield from cursor.accept([_FENCE])):
+            yield from cursor.skip(_WORD)
+        marked = bool(fenced and (yield from cursor.accept([self._form.opening])))
+        if not (yield from self._calls(marked=marked, fence=fenced or "")):
+            cursor.at = 0
+
+    def _calls(self, *, marked: bool, fence: str = "") -> Waits[bool]:
         """Reads a run of calls with its punctuation. If there is none, it reads nothing."""
         cursor, start, before = self._cursor, self._cursor.at, self._count
         listed = (marked or not self._expected.constrained) and (yield from cursor.accept(["["]))
@@ -61,7 +73,11 @@ class CallReader:
             cursor.at = start
             return False
         cursor.at = 0
-        for ending in filter(None, ["]" if listed else "", self._form.closing]):
+        if listed:
+            yield from cursor.accept([","])
+            if not (yield from cursor.accept(["]"])):
+                cursor.at = 0
+        for ending in filter(None, [self._form.closing, fence]):
             yield from cursor.accept([ending])
         cursor.take()
         yield from cursor.skip()
@@ -104,7 +120,7 @@ class CallReader:
         if (head := (yield from cursor.accept(heads))) is None:
             return None
         if head != form.head(heads[head]):
-            yield from cursor.skip(_ID)
+            yield from cursor.skip(_WORD)
             if not (yield from cursor.accept([form.divider])):
                 return None
         return heads[head]
