@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import orjson
 
-from tierserve.api import limits
+from tierserve.serving import limits
 from tierserve.bench.workload import PLAIN_IDS
 
 WORDS = "once upon a time the little fox saw an old tree and ran home naïve 森 🦊".split()  # noqa: SIM905

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING
 from tierserve.errors import InvalidRequest, ModelError, TierserveError
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "Completion", "InvalidRequest", "ModelError", "TierserveError", "__version__"]
+__all__ = ["LLM", "Completion", "InvalidRequest", "ModelError", "TierserveError", "ToolCall", "__version__"]
 
 if TYPE_CHECKING:
-    from tierserve.offline import LLM, Completion
+    from tierserve.offline import LLM, Completion, ToolCall
 else:
 
     def __getattr__(name: str) -> object:
         """Imports late, so that the engine and the trainer run on a host without the text and web libraries."""
-        if name in ("LLM", "Completion"):
+        if name in ("LLM", "Completion", "ToolCall"):
             return getattr(import_module("tierserve.offline"), name)
         raise AttributeError(f"module 'tierserve' has no attribute {name!r}")

@@ -3,25 +3,53 @@
 import os
 import time
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
 
-from tierserve.api.planner import Planner
-from tierserve.api.schemas import ChatRequest, CompletionRequest
-from tierserve.api.terms import Offer
+from pydantic import Field, Tag
+
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.launch import Launch
 from tierserve.errors import InvalidRequest, TierserveError
-from tierserve.scheduling.budget import Budget
+from tierserve.serving.conversation import Conversation
+from tierserve.serving.events import pieces_between
+from tierserve.serving.fields import ONE_OR_MANY, Ids
+from tierserve.serving.options import Options
+from tierserve.serving.planner import Planner
+from tierserve.serving.reading import Reading
+from tierserve.serving.request import GenerationRequest
+from tierserve.serving.tiers import ServedModel
 from tierserve.text.answer import Answer
+from tierserve.text.pieces import Reasoning, Text
+from tierserve.text.tools.calls import ToolCall
+
+__all__ = ["LLM", "Completion", "ToolCall"]
 
 Source = str | os.PathLike[str]
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Messages
 
 OPTIONS = (
     "max_tokens min_tokens stop stop_token_ids ignore_eos temperature top_p top_k min_p seed presence_penalty "
-    "frequency_penalty repetition_penalty logit_bias response_format truncate_prompt_tokens"
+    "frequency_penalty repetition_penalty logit_bias response_format structured_outputs truncate_prompt_tokens"
 )
+CHAT_OPTIONS = (
+    "tools tool_choice parallel_tool_calls reasoning_effort thinking_token_budget chat_template_kwargs "
+    "continue_final_message"
+)
+
+
+class _Limited(Options):
+    max_tokens: int | None = Field(None, ge=0)
+
+
+class _Text(_Limited):
+    prompt: Annotated[Annotated[str, Tag("<one>")] | Annotated[Ids, Tag("<many>")], ONE_OR_MANY]
+    suffix: str = ""
+
+
+class _Chat(_Limited, Conversation):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +57,19 @@ class Completion:
     text: str
     token_ids: list[int]
     tier: str
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to add to the conversation."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {name: value for name, value in optional.items() if value}
 
 
 class LLM:
@@ -50,11 +90,18 @@ class LLM:
         dtype: Literal["auto", "float32", "bfloat16", "int8"] = "auto",
         threads: int | None = None,
         kv_cache_mb: float | None = None,
+        rope_rounding: Literal["auto", "none", "bfloat16"] = "auto",
+        sampling_defaults: Literal["model", "neutral"] = "model",
+        special_tokens_in_messages: Literal["text", "tokens"] = "text",
     ) -> None:
-        config = EngineConfig(device, backend, dtype, threads, kv_cache_mb, calibrate=False)
+        reading = Reading(sampling_defaults, special_tokens_in_messages)
+        config = EngineConfig(
+            device, backend, dtype, threads, kv_cache_mb, calibrate=False, rope_rounding=rope_rounding
+        )
         sources = [model] if isinstance(model, str | os.PathLike) else model or []
         self._engine, loaded = Launch([os.fspath(source) for source in sources], revision, tokenizer, config)()
-        self._planner = Planner(loaded, Offer(loaded.lineup, loaded.name, loaded.lineup.tiers[-1].index, Budget()))
+        served = ServedModel(loaded.lineup, loaded.name, loaded.lineup.tiers[-1].index)
+        self._planner = Planner(loaded, served, reading)
         self._window = config.max_running
         self._open: dict[int, Answer] = {}
 
@@ -84,33 +131,63 @@ class LLM:
                 token_ids=answer.ids,
                 tier=self.tiers[answer.tier],
                 finish_reason=answer.finish_reason,
+                reasoning=answer.reasoning,
+                tool_calls=answer.calls,
             )
             for answer in answers
         ]
 
-    def stream(self, prompt: Prompt, *, tier: str | None = None, **options: Any) -> Generator[str, None, None]:
-        """Yields one answer's text, a token at a time. A token that completes no character yields ''."""
-        answer, sent = self._plan(prompt, tier, options), 0
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tier: str | None = None,
+        **options: Any,
+    ) -> Completion:
+        """Answers one conversation. Messages, tools and options are those of `/v1/chat/completions`."""
+        if not _is_chat(messages):
+            raise InvalidRequest('Give a list of messages, such as [{"role": "user", "content": "Hi"}].', "messages")
+        return self.generate([messages], tier=tier, tools=list(tools or ()), **options)[0]
+
+    def stream(
+        self, prompt: Prompt, *, tier: str | None = None, include_reasoning: bool = False, **options: Any
+    ) -> Generator[str, None, None]:
+        """Yields one answer's text, a token at a time. A token that adds no whole character to it yields ''.
+
+        With `include_reasoning`, the reasoning comes first, and a blank line after it.
+        """
+        if options.get("tools"):
+            raise InvalidRequest("stream yields only text, so it would lose the calls: use chat with tools.", "tools")
+        answer, sent, gap = self._plan(prompt, tier, options), 0, ""
         for _ in self._run([answer]):
-            while sent < len(answer.texts):
-                sent += 1
-                yield answer.texts[sent - 1] + (answer.tail if sent == len(answer.texts) else "")
+            while sent < len(answer.ids):
+                sent, text = sent + 1, ""
+                for piece in pieces_between(answer, sent - 1, sent, last=bool(answer.end) and sent == len(answer.ids)):
+                    if isinstance(piece, Text):
+                        text, gap = text + gap + piece.text, ""
+                    elif isinstance(piece, Reasoning) and include_reasoning:
+                        text, gap = text + piece.text, "\n" if piece.text.endswith("\n") else "\n\n"
+                yield text
 
     def _plan(self, prompt: Prompt, tier: str | None, options: Mapping[str, Any]) -> Answer:
-        if unknown := sorted(options.keys() - OPTIONS.split()):
-            raise InvalidRequest(f"Unknown option {unknown[0]}: use {', '.join(OPTIONS.split())}.", unknown[0])
+        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
+            raise InvalidRequest("Give a list of prompts, each of them text, a list of ids or messages.", "prompt")
+        known = f"{OPTIONS} {CHAT_OPTIONS if _is_chat(prompt) else 'suffix'}".split()
+        if unknown := sorted(options.keys() - known):
+            raise InvalidRequest(f"Unknown option {unknown[0]}: use {', '.join(known)}.", unknown[0])
         fields = {**options, "tier": tier}
         if isinstance(bias := options.get("logit_bias"), Mapping):  # JSON's keys are strings; Python's need not be
             fields["logit_bias"] = {str(id): value for id, value in bias.items()}
-        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
-            raise InvalidRequest("Give a list of prompts, each of them text, a list of ids or messages.", "prompt")
-        given = prompt if isinstance(prompt, str) else list(prompt)
-        body: ChatRequest | CompletionRequest
-        if isinstance(given, list) and given and isinstance(given[0], Mapping):
-            body = ChatRequest.read(fields | {"messages": given})
+        if _is_chat(prompt):
+            chat = _Chat.read(fields | {"messages": list(prompt)})
+            request = GenerationRequest(input=chat, options=chat, max_tokens=chat.max_tokens)
         else:
-            body = CompletionRequest.read(fields | {"prompt": [given]})
-        return self._planner.plan(body, {}, time.monotonic()).answers[0]
+            text = _Text.read(fields | {"prompt": prompt if isinstance(prompt, str) else list(prompt)})
+            request = GenerationRequest(
+                input=[text.prompt], options=text, max_tokens=text.max_tokens, suffix=text.suffix
+            )
+        return self._planner.plan(request, time.monotonic()).answers[0]
 
     def _run(self, answers: list[Answer]) -> Generator[None, None, None]:
         """Yields after each step. If it is interrupted, its requests leave the engine with it."""
@@ -142,3 +219,7 @@ class LLM:
             if answer := self._open.pop(ending.request, None):
                 answer.failure = ending.message
                 answer.finish(ending.reason, now)
+
+
+def _is_chat(prompt: object) -> bool:
+    return isinstance(prompt, Sequence) and bool(prompt) and isinstance(prompt[0], Mapping)

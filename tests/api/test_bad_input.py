@@ -20,7 +20,8 @@ from tests.api.calls import (
     unread,
 )
 from tests.serving import wait_for
-from tierserve.api import limits
+from tierserve.api.limits import MAX_BODY_BYTES, MAX_HEAD_BYTES
+from tierserve.serving import limits
 
 BUDGETS = ("latency_budget_ms", "ttft_budget_ms", "tpot_budget_ms")
 FUNCTION = [{"type": "function", "function": {"name": "f"}}]
@@ -45,7 +46,7 @@ BAD_COMPLETIONS = [
     ({"prompt": [True]}, "integer"),
     ({"prompt": {"text": "a"}}, "string"),
     ({"prompt": "x" * 300}, "context of 256"),
-    ({"prompt": "x" * 3_000_000}, "context of 256"),
+    ({"prompt": "x" * 3_000_000}, "maximum context length is 256"),
     ({"prompt": ["a"] * (limits.MAX_CHOICES + 1)}, "at most 256"),
     ({"n": 3, "prompt": ["a"] * 100}, "limit of 256"),
     ({"n": 0}, "1"),
@@ -69,19 +70,31 @@ BAD_COMPLETIONS = [
     ({"stop": "a" * (limits.MAX_STOP_LENGTH + 1)}, "at most 1024"),
     ({"stop_token_ids": [-1]}, "outside the vocabulary"),
     ({"truncate_prompt_tokens": 0}, "from 1"),
-    ({"suffix": "the end"}, "not supported"),
+    ({"suffix": "the end"}, "no fill-in-the-middle"),
     ({"best_of": 2}, "not supported"),
-    ({"guided_regex": "a+"}, "not supported"),
+    ({"guided_regex": "a("}, "guided_regex"),
+    ({"guided_choice": []}, "at least 1"),
+    ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "exactly one"),
+    ({"guided_regex": "a", "guided_choice": ["a"]}, "leave one out"),
+    ({"tools": FUNCTION}, "/v1/chat/completions"),
 ]
 BAD_CHATS = [
     ({"messages": None}, "required"),
     ({"messages": []}, "at least 1"),
-    ({"messages": [{"role": "tool", "content": "4"}]}, "'user' or 'assistant'"),
+    ({"messages": [{"role": "tool", "content": "4", "tool_call_id": "call_9"}]}, "'call_9' matches no earlier"),
     ({"messages": [{"role": "user"}]}, "content"),
-    ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "'text'"),
+    ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "'image_url'"),
     ({"messages": [{"role": "user", "content": "x" * 300}]}, "context of 256"),
-    ({"tools": FUNCTION}, "not supported"),
-    ({"tool_choice": "required"}, "not supported"),
+    ({"tools": [{"type": "web_search"}]}, "'web_search'"),
+    ({"tools": FUNCTION * 2}, "Two tools"),
+    ({"tools": [{"function": {"name": "a b"}}]}, "tools.0.function.name"),
+    ({"tools": [{"function": {"name": "f", "parameters": {"description": "x" * 200_000}}}]}, "limit is 131072"),
+    ({"tools": [{"function": {"name": "f", "strict": True, "parameters": {"type": "string"}}}]}, "object"),
+    ({"tool_choice": "required"}, "no tools"),
+    ({"tool_choice": {"type": "function", "function": {"name": "g"}}, "tools": FUNCTION}, "'g'"),
+    ({"functions": [{"name": "f"}]}, "use tools"),
+    ({"reasoning_effort": "great"}, "'low'"),
+    ({"continue_final_message": True, "add_generation_prompt": True}, "add_generation_prompt"),
     ({"top_logprobs": 2}, "logprobs to be true"),
 ]
 
@@ -137,17 +150,17 @@ def test_null_unknown_and_harmless_options_are_accepted(server):
 def test_a_body_over_the_limit_with_or_without_a_length(server):
     megabyte = b" " * 2**20
     for content in (megabyte * 9, iter([megabyte] * 9)):
-        assert str(limits.MAX_BODY_BYTES) in error(server.http.post(COMPLETIONS, content=content), 413)["message"]
+        assert str(MAX_BODY_BYTES) in error(server.http.post(COMPLETIONS, content=content), 413)["message"]
 
 
 def test_headers_that_never_end_are_cut_off(scripted):
     with socket.create_connection(("127.0.0.1", scripted.http.base_url.port), timeout=60) as connection:
-        connection.sendall(b"GET /health HTTP/1.1\r\nlong: ".ljust(limits.MAX_HEAD_BYTES + 1, b"x"))
+        connection.sendall(b"GET /health HTTP/1.1\r\nlong: ".ljust(MAX_HEAD_BYTES + 1, b"x"))
         assert connection.recv(100).startswith(b"HTTP/1.1 400")
 
 
 def test_large_bodies_are_bounded_together_and_small_ones_go_on(scripted):
-    large = {"prompt": "a", "max_tokens": 1, "padding": " " * (limits.MAX_BODY_BYTES - 100)}
+    large = {"prompt": "a", "max_tokens": 1, "padding": " " * (MAX_BODY_BYTES - 100)}
     with ExitStack() as held, paused(scripted.engine):
 
         def refused_after_one_more():

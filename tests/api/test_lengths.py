@@ -9,7 +9,8 @@ from benchmarks.stand_in import StandIn, launch
 from tests.api.calls import CONTEXT, HELLO
 from tests.serving import SHELL
 from tierserve.api.dispatch import Exchange
-from tierserve.api.schemas import ChatRequest, CompletionRequest
+from tierserve.api.openai.chat import ChatRequest
+from tierserve.api.openai.completions import CompletionRequest
 from tierserve.api.service import Service, Settings
 from tierserve.engine.protocol import Abort, Update
 from tierserve.scheduling.messages import Report, Token
@@ -22,7 +23,7 @@ def stand_in():
 
 def request_of(description, kind, **body):
     planner = Service(Settings()).load(description, print).planner
-    return planner.plan(kind.read(body), {}, 0).answers[0].request
+    return planner.plan(kind.read(body).request(), 0).answers[0].request
 
 
 def test_only_a_chat_with_no_limit_is_unlimited(stand_in):
@@ -46,8 +47,8 @@ def test_a_stop_string_ends_an_answer_and_a_disconnect_does_not(stand_in):
 
     async def converse():
         loaded = Service(Settings()).load(description, sent.append)
-        plan = loaded.planner.plan(CompletionRequest.read({"n": 2, "stop": "!"}), {}, 0)
-        loaded.dispatcher.submit(exchange := Exchange(*plan, "id", {}, streamed=False))
+        plan = loaded.planner.plan(CompletionRequest.read({"n": 2, "stop": "!"}).request(), 0)
+        loaded.dispatcher.submit(exchange := Exchange(plan, "id", {}, streamed=False))
         loaded.dispatcher.receive(Update(engine.load(), report=Report(tokens=[Token(0, ord("!"), 0, False, None)])))
         loaded.dispatcher.cancel(exchange)
 

@@ -4,27 +4,38 @@ from typing import NoReturn
 
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from tierserve import __version__
-from tierserve.api import catalog, generation, pages, tokenizing
+from tierserve.api import pages, unknown_fields
 from tierserve.api.errors import ApiError
 from tierserve.api.gate import Gate
+from tierserve.api.openai import routes as openai
+from tierserve.api.operations import catalog, tokenizing
 from tierserve.api.service import Service
+
+# The headers that a page on another origin may read.
+EXPOSED = ["request-id", "retry-after", "retry-after-ms", "x-request-id", "x-should-retry", unknown_fields.HEADER]
 
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(
         title="tierserve",
-        summary="OpenAI's completions and chat API, with tiers and latency budgets.",
+        summary="OpenAI's and Anthropic's APIs, with tiers and latency budgets.",
         version=__version__,
         openapi_url=None,  # pages.py serves it
         redirect_slashes=False,
         exception_handlers={HTTPException: _no_such_route},
     )
     app.state.service = service
-    for routes in (generation, catalog, tokenizing, pages):
+    app.state.bodies = (*openai.BODIES, *tokenizing.BODIES)
+    for routes in (openai, catalog, tokenizing, pages):
         app.include_router(routes.router)
     app.add_middleware(Gate, service)
+    if origins := service.settings.cors_origins:  # outside the gate, since a browser's preflight carries no key
+        app.add_middleware(
+            CORSMiddleware, origins, allow_methods=["GET", "POST"], allow_headers=["*"], expose_headers=EXPOSED
+        )
     return app
 
 

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from tierserve.api.errors import ApiError, as_api_error, refused, retry_in
-from tierserve.api.metrics import Metrics, Outcome
-from tierserve.api.terms import Reason
+from tierserve.api.operations.metrics import Metrics, Outcome
 from tierserve.engine.protocol import Abort, Submit, Update, Verdict
 from tierserve.model.lineup import Lineup
 from tierserve.scheduling.messages import Ending, EndReason, Quote, Refusal
+from tierserve.serving.generation import Generation
 from tierserve.text.answer import Answer
 
 STREAMS_PER_TURN = 16  # about half a millisecond of writing
@@ -34,14 +34,17 @@ OUTCOMES: dict[EndReason, Outcome] = {
 class Exchange:
     """The answers of one HTTP request. They are admitted together, and one's failure ends them all."""
 
-    answers: list[Answer]
-    reason: Reason
+    generation: Generation
     request_id: str
     trace_headers: dict[str, str]
     streamed: bool
     admitted: bool = False
     error: ApiError | None = None
     changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def answers(self) -> list[Answer]:
+        return self.generation.answers
 
     @property
     def over(self) -> bool:
@@ -155,7 +158,7 @@ class Dispatcher:
         if not answer.ids:
             answer.tier = ending.tier
         self._finish(exchange, answer, ending.reason)
-        if error := _failure(answer, ending):
+        if error := _failure(exchange, answer, ending):
             exchange.error = error
             self.cancel(exchange)
 
@@ -164,17 +167,17 @@ class Dispatcher:
         del self._open[answer.request.id]
         answer.finish(end, time.monotonic())
         exchange.changed.set()
-        self._metrics.record_end(answer, exchange.reason, outcome)
+        self._metrics.record_end(answer, exchange.generation.reason, outcome)
         for observe in self._observers:
             observe(exchange, answer, outcome)
 
 
-def _failure(answer: Answer, ending: Ending) -> ApiError | None:
+def _failure(exchange: Exchange, answer: Answer, ending: Ending) -> ApiError | None:
     if ending.reason == "shed":
         message = "This background request gave up its place in a full queue. Try again shortly."
         return ApiError(429, message, "shed", headers=retry_in(1))
     if ending.reason != "error":
         return None
     if answer.request.sampling.grammar:
-        return ApiError(400, ending.message, "grammar_failed", param="response_format")
+        return ApiError(400, ending.message, "grammar_failed", param=exchange.generation.grammar_param)
     return ApiError(500, f"Generation failed: {ending.message}", "generation_failed")

@@ -1,11 +1,11 @@
-"""Errors in OpenAI's shape, with the headers that tell a client whether and when to try again."""
+"""Errors, with the fields of OpenAI's shape and the headers that tell a client whether and when to try again."""
 
 import logging
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from tierserve.errors import InvalidRequest, TierserveError
+from tierserve.errors import ContextLengthExceeded, InvalidRequest, TierserveError, UnknownModel
 from tierserve.scheduling.messages import Refusal
 
 log = logging.getLogger("tierserve.api")
@@ -34,8 +34,11 @@ class ApiError(TierserveError):
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, UnknownModel):
+        return ApiError(404, str(error), "model_not_found", param=error.param)
     if isinstance(error, InvalidRequest):
-        return ApiError(400, str(error), param=error.param)
+        code = "context_length_exceeded" if isinstance(error, ContextLengthExceeded) else None
+        return ApiError(400, str(error), code, param=error.param)
     log.error("A request failed", exc_info=error)
     return ApiError(500, "The server failed on this request. Its log has the cause.", "internal_error")
 

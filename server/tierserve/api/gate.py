@@ -1,4 +1,4 @@
-"""What every request passes through: its arrival time and id, the key, and errors in one shape.
+"""What every request passes through: its arrival time and id, the key, and errors in its protocol's shape.
 
 It is plain ASGI, since Starlette's BaseHTTPMiddleware would hide disconnects from the routes.
 """
@@ -16,6 +16,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tierserve.api.anthropic import errors as anthropic
 from tierserve.api.errors import ApiError, as_api_error
 from tierserve.api.service import Service
 
@@ -39,14 +40,18 @@ class Gate:
         service, headers = self._service, Headers(scope=scope)
         given = headers.get("x-request-id", "")
         request_id = given if _SAFE_ID.fullmatch(given) else uuid.uuid4().hex
-        scope["state"] = {"arrival": time.monotonic(), "request_id": request_id}
+        is_anthropic = scope["path"].startswith(anthropic.PATH) or "anthropic-version" in headers
+        added = [(b"x-request-id", request_id.encode())]  # a route may add more
+        if is_anthropic:
+            added.append((b"request-id", request_id.encode()))
+        scope["state"] = {"arrival": time.monotonic(), "request_id": request_id, "headers": added}
         started = False
 
         def send_with_headers(message: Message) -> Awaitable[None]:
             nonlocal started
             if not started:
                 started = True
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                message["headers"] = [*message["headers"], *added]
                 if service.draining:  # so that the client's next request finds another replica
                     message["headers"].append((b"connection", b"close"))
             return send(message)
@@ -62,7 +67,10 @@ class Gate:
             cause.__traceback__ = None  # its frames would keep the body alive in a cycle
             if scope["path"] not in PROBES:
                 self._record(error, request_id)
-            body = orjson.dumps({"error": error.fields})
+            if is_anthropic:
+                body = orjson.dumps({"type": "error", "error": anthropic.error_fields(error), "request_id": request_id})
+            else:
+                body = orjson.dumps({"error": error.fields})
             await Response(body, error.status, error.headers, "application/json")(scope, receive, send_with_headers)
         finally:
             service.in_flight -= 1
@@ -71,10 +79,11 @@ class Gate:
     def _check_key(self, path: str, headers: Headers) -> None:
         if not self._digests or path in OPEN_PATHS or path.startswith(OPEN_FOLDER):
             return
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        digest = sha256(key.strip().encode("latin-1")).digest()  # of one length, whatever the key's
-        if not sum(hmac.compare_digest(digest, known) for known in self._digests) or scheme.lower() != "bearer":
-            message = "The API key is missing or wrong. Send it in the header 'Authorization: Bearer KEY'."
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        digests = [sha256(key.strip().encode("latin-1")).digest() for key in keys]  # of one length, whatever the keys'
+        if not sum(hmac.compare_digest(digest, known) for digest in digests for known in self._digests):
+            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
             raise ApiError(401, message, "invalid_api_key", headers={"www-authenticate": "Bearer"})
 
     def _record(self, error: ApiError, request_id: str) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 
-from tierserve.api.documents import describe
+from tierserve.api.openapi import describe
 from tierserve.api.service import service_of
 
 router = APIRouter(include_in_schema=False)

@@ -10,11 +10,10 @@ from contextlib import aclosing, contextmanager
 
 import uvicorn
 import uvloop
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tierserve.api.app import create_app
+from tierserve.api.connection import Connection
 from tierserve.api.errors import unavailable
-from tierserve.api.limits import MAX_HEAD_BYTES
 from tierserve.api.service import Loaded, Service, Settings
 from tierserve.engine.garbage_collection import freeze_heap
 from tierserve.engine.process import EngineProcess
@@ -22,7 +21,8 @@ from tierserve.engine.protocol import Description, Update
 
 log = logging.getLogger("tierserve.api")
 
-KEEP_ALIVE_SECONDS = 75  # longer than the 60 of most proxies, so that we never close a connection as they reuse it
+# Longer than proxies keep theirs (60 to 600 s), so that we never close a connection as they reuse it.
+KEEP_ALIVE_SECONDS = 620
 BACKLOG = 4096
 
 
@@ -31,27 +31,6 @@ class _Http(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """Uvicorn would stop listening at once, where /ready has to go on saying that we drain."""
         yield
-
-
-class _Connection(HttpToolsProtocol):
-    """Uvicorn's fast parser would buffer headers without end, before any key is checked."""
-
-    _head_bytes: int | None = None  # while a head is arriving
-
-    def on_message_begin(self) -> None:
-        self._head_bytes = 0
-        super().on_message_begin()
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        super().on_headers_complete()
-
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
-            if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
-                self.send_400_response(f"The URL and headers are larger than the limit of {MAX_HEAD_BYTES} bytes.")
 
 
 def serve(
@@ -66,7 +45,7 @@ async def _serve(
 ) -> None:
     config = uvicorn.Config(
         create_app(service),
-        http=_Connection,
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,

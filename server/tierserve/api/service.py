@@ -10,13 +10,15 @@ from starlette.requests import Request
 from tierserve.api.body import Bodies, Lanes
 from tierserve.api.dispatch import Dispatcher, Observer
 from tierserve.api.errors import unavailable
-from tierserve.api.metrics import Metrics
-from tierserve.api.observers import Tracer, log_answer
-from tierserve.api.planner import Planner
-from tierserve.api.terms import Offer
+from tierserve.api.operations.metrics import Metrics
+from tierserve.api.operations.observers import Tracer, log_answer
+from tierserve.api.unknown_fields import UnknownFields
 from tierserve.engine import grammar
 from tierserve.engine.protocol import Abort, Description, Submit
 from tierserve.scheduling.budget import Budget
+from tierserve.serving.planner import Planner
+from tierserve.serving.reading import Reading
+from tierserve.serving.tiers import ServedModel
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Settings:
     served_model_name: str | None = None
     default_tier: str | None = None  # by default, the top one
     default_budget: Budget = field(default_factory=Budget)
+    reading: Reading = field(default_factory=Reading)
+    cors_origins: tuple[str, ...] = ()
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     otlp_traces_endpoint: str | None = None
     drain_delay: float = 0
@@ -47,6 +51,7 @@ class Service:
         self.settings = settings
         self.bodies = Bodies()
         self.lanes = Lanes()
+        self.unknown_fields = UnknownFields()
         self.loaded: Loaded | None = None
         self.failure: str | None = None
         self.draining = False  # not ready
@@ -57,13 +62,14 @@ class Service:
     def load(self, model: Description, send: Callable[[Submit | Abort], None]) -> Loaded:
         lineup, settings = model.lineup, self.settings
         default = lineup.tier(settings.default_tier, "--default-tier") if settings.default_tier else lineup.tiers[-1]
-        offer = Offer(lineup, settings.served_model_name or model.name, default.index, settings.default_budget)
+        served = ServedModel(lineup, settings.served_model_name or model.name, default.index, settings.default_budget)
         observers: list[Observer] = [partial(log_answer, lineup)]
         if self._tracer:
             observers.append(partial(self._tracer.trace_answer, lineup))
         grammar.prepare(model.vocabulary)
-        metrics = Metrics(model, offer.name)
-        return Loaded(model, Planner(model, offer), metrics, Dispatcher(send, lineup, metrics, observers))
+        metrics = Metrics(model, served.name)
+        planner = Planner(model, served, settings.reading)
+        return Loaded(model, planner, metrics, Dispatcher(send, lineup, metrics, observers))
 
     def alive(self) -> None:
         if self.failure:

@@ -8,7 +8,7 @@ import sys
 import time
 
 import tierserve
-from tierserve.cli.options import Number, add_engine_arguments
+from tierserve.cli.options import Number, add_engine_arguments, add_reading_arguments
 from tierserve.errors import ModelError
 from tierserve.logs import configure_logging
 
@@ -28,11 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seed", type=int, metavar="N", help="makes the answer repeatable (default: a random one)")
     add_engine_arguments(parser)
+    add_reading_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     configure_logging()
-    names = ("revision", "tokenizer", "device", "backend", "dtype", "threads", "kv_cache_mb")
+    names = ["sampling_defaults", "special_tokens_in_messages"]
+    names += ("revision", "tokenizer", "device", "backend", "dtype", "threads", "kv_cache_mb", "rope_rounding")
     try:
         llm = tierserve.LLM(args.models, **{name: getattr(args, name) for name in names})
     except ModelError as error:
@@ -43,9 +45,10 @@ def run(args: argparse.Namespace) -> None:
     text = DEFAULT_PROMPT if args.prompt is None else args.prompt
     prompt = [{"role": "user", "content": text}] if args.chat else text
     seed = random.getrandbits(32) if args.seed is None else args.seed  # one for all tiers, so that they compare
+    options = {"max_tokens": args.max_tokens, "temperature": args.temperature, "seed": seed}
     for tier in llm.tiers if args.tier == "all" else [args.tier or llm.tiers[-1]]:
         lead, times = "" if args.chat else text, []
-        for piece in llm.stream(prompt, tier=tier, max_tokens=args.max_tokens, temperature=args.temperature, seed=seed):
+        for piece in llm.stream(prompt, tier=tier, include_reasoning=True, **options):
             times.append(time.monotonic())
             print(lead + _CONTROLS.sub("\ufffd", piece), end="", flush=True)
             lead = ""

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
 from tierserve.engine.config import EngineConfig
+from tierserve.serving.reading import Reading
 
 Parse = Callable[[str], Any]
 
@@ -114,9 +115,21 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentG
         "device": "where the model runs; auto takes a GPU if there is one",
         "backend": "which kernels run it; auto is native on a CPU and triton on CUDA",
         "dtype": "how the weights are held, where a model names no DTYPE; auto is bfloat16",
+        "rope_rounding": "the precision of the rotary table in training; auto is the model's own setting",
     }.items():
-        setting(group, f"--{name}", about, OneOf(*get_args(get_type_hints(EngineConfig)[name])), default="auto")
+        choices = OneOf(*get_args(get_type_hints(EngineConfig)[name]))
+        setting(group, f"--{name.replace('_', '-')}", about, choices, default="auto")
     setting(group, "--threads", "CPU threads", Number(int, 1, 1024), unset="what the CPU quota allows")
     megabytes = Number(float, 0.001, metavar="MB")
     setting(group, "--kv-cache-mb", "the KV pool", megabytes, unset="sized from the model and the free memory")
     return group
+
+
+def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("how requests are read")
+    for name, about in {
+        "sampling_defaults": "for fields that a request leaves out: generation_config.json's values, or OpenAI's",
+        "special_tokens_in_messages": "how a special token's name in a message is read; tokens lets it forge a turn",
+    }.items():
+        choices = OneOf(*get_args(get_type_hints(Reading)[name]))
+        setting(group, f"--{name.replace('_', '-')}", about, choices, default=getattr(Reading, name))

@@ -1,21 +1,22 @@
-"""Serve a ladder of models, or a supernet, over HTTP, with OpenAI's API."""
+"""Serve a ladder of models, or a supernet, over HTTP, with OpenAI's and Anthropic's APIs."""
 
 from __future__ import annotations
 
 import argparse
 import errno
 import ipaddress
+import json
 import logging
 import os
+import re
 import resource
 import socket
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, get_args
 
-from tierserve.api.limits import MAX_BUDGET_MS
 from tierserve.cli.columns import table
-from tierserve.cli.options import Number, OneOf, add_engine_arguments, setting, switch
+from tierserve.cli.options import Number, OneOf, add_engine_arguments, add_reading_arguments, setting, switch
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.launch import Launch
 from tierserve.engine.process import EngineProcess
@@ -24,6 +25,8 @@ from tierserve.errors import TierserveError
 from tierserve.logs import configure_logging
 from tierserve.scheduling.budget import Budget
 from tierserve.scheduling.drafting import Speculate
+from tierserve.serving.limits import MAX_BUDGET_MS
+from tierserve.serving.reading import Reading
 
 if TYPE_CHECKING:
     from tierserve.api.service import Loaded
@@ -37,6 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     setting(group, "--host", "the address to listen on; 0.0.0.0 opens it to other machines", default="127.0.0.1")
     setting(group, "--port", "the port to listen on; 0 takes a free one", Number(int, 0, 65535), default=8000)
     setting(group, "--api-key", "the key that clients must send, or several, separated by commas", _keys, metavar="KEY")
+    about = "the web origins whose pages may call the server, separated by commas, or * for all"
+    setting(group, "--cors-origins", about, _origins, metavar="ORIGINS")
     setting(group, "--served-model-name", "the model's name in requests", unset="its own name", metavar="NAME")
 
     group = parser.add_argument_group("tiers, budgets and the queue")
@@ -52,6 +57,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "draft tokens with a lower tier or from the request's own text; auto does so only while it is faster"
     setting(group, "--speculate", about, OneOf(*get_args(Speculate)), default="auto")
     switch(group, "--no-prefix-cache", "compute every prompt afresh")
+
+    add_reading_arguments(parser)
 
     group = parser.add_argument_group("operation")
     seconds = Number(float, 0, metavar="SECONDS")
@@ -75,6 +82,7 @@ def run(args: argparse.Namespace) -> None:
         kv_cache_mb=args.kv_cache_mb,
         max_running=args.max_running,
         max_queue=args.max_queue,
+        rope_rounding=args.rope_rounding,
         speculate=args.speculate,
         prefix_cache=not args.no_prefix_cache,
         calibrate=not args.no_calibrate,
@@ -97,7 +105,7 @@ def serve_engine(args: argparse.Namespace, launch: Launcher) -> None:
         # Imported only now, so that the web stack loads while the other process loads torch.
         from tierserve.api.server import serve
         from tierserve.api.service import Settings
-        from tierserve.api.terms import seconds
+        from tierserve.serving.tiers import seconds
 
         settings = Settings(
             served_model_name=args.served_model_name,
@@ -105,6 +113,8 @@ def serve_engine(args: argparse.Namespace, launch: Launcher) -> None:
             default_budget=Budget(
                 first_token=seconds(args.default_ttft_budget_ms), per_token=seconds(args.default_tpot_budget_ms)
             ),
+            reading=Reading(args.sampling_defaults, args.special_tokens_in_messages),
+            cors_origins=args.cors_origins or (),
             api_keys=args.api_key or (),
             otlp_traces_endpoint=args.otlp_traces_endpoint,
             drain_delay=args.drain_delay,
@@ -118,6 +128,18 @@ def _keys(text: str) -> tuple[str, ...]:
     if not (keys := tuple(key.strip() for key in text.split(",") if key.strip())):
         raise argparse.ArgumentTypeError("expected a key, but it is empty")
     return keys
+
+
+def _origins(text: str) -> tuple[str, ...]:
+    """A JSON list is taken too, as Helm writes one. Each is spelt as a browser would send it."""
+    given = text.split(",")
+    with suppress(ValueError):
+        given = json.loads(text) if text.lstrip().startswith("[") else given
+    origins = [origin for each in given if (origin := str(each).strip().lower().removesuffix("/"))]
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", origin):
+            raise argparse.ArgumentTypeError(f"expected * or origins such as https://example.com:3000, not {origin!r}")
+    return tuple(re.sub(r"^(http://.+):80$|^(https://.+):443$", r"\1\2", origin) for origin in origins)
 
 
 def _allow_many_connections() -> None:
@@ -141,7 +163,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _announce(args: argparse.Namespace, url: str, loaded: Loaded) -> None:
-    model, name = loaded.model, loaded.planner.offer.name
+    model, name = loaded.model, loaded.planner.served.name
     threads = f"{model.threads} thread{'s' * (model.threads > 1)}" if model.device == "cpu" else None
     tiers = model.lineup.tiers
     is_ladder = tiers[-1].rung > 0

@@ -35,6 +35,7 @@ class Stops:
         self._keep = keep  # whether the stop string itself is part of the text
         self.held = ""
         self.found = False
+        self.match: str | None = None
 
     def push(self, text: str, *, armed: bool = True) -> str:
         """Gives the text that is safe to send. Unless `armed`, a stop string that ends in `text` is passed over."""
@@ -48,7 +49,7 @@ class Stops:
         ]
         if matches:
             start, end = min(matches)
-            self.held, self.found = "", True
+            self.held, self.found, self.match = "", True, text[start:end]
             return text[: end if self._keep else start]
         safe = next((start for start in range(len(text)) if self._may_begin(text, start)), len(text))
         self.held = text[safe:]

@@ -6,9 +6,9 @@ from itertools import permutations, product
 from typing import Literal, TypeVar, get_args
 
 from tierserve import __version__
-from tierserve.api.exposition import Registry
-from tierserve.api.terms import Reason
+from tierserve.api.operations.exposition import Registry
 from tierserve.engine.protocol import Description, Update
+from tierserve.serving.tiers import Reason
 from tierserve.text.answer import Answer
 
 Outcome = Literal["completed", "truncated", "aborted", "rejected", "queue_full", "shed", "error"]

@@ -1,56 +1,83 @@
-"""Answers in OpenAI's formats. A whole response and a streamed chunk are the same thing: a range of tokens."""
+"""What completions and chat have in common. A whole response and a streamed chunk are both a range of tokens."""
 
 import time
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Generic, TypeVar
 
 import orjson
+from pydantic import Field
 
-from tierserve.api.planner import Plan, Planner
-from tierserve.api.schemas import ChatRequest, CompletionRequest
+from tierserve.api.errors import ApiError
+from tierserve.api.protocol import GenerationBody, Json, Wire
 from tierserve.scheduling.messages import Score
+from tierserve.serving import limits
+from tierserve.serving.fields import Fields
+from tierserve.serving.generation import Generation
+from tierserve.serving.planner import Planner
 from tierserve.text.answer import Answer
-from tierserve.text.stream import Characters
 
-Json = dict[str, Any]
 Scored = list[tuple[int, Score | None]]  # the first token of a prompt has no score
 
 VERY_UNLIKELY = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 DONE = b"data: [DONE]\n\n"
+# OpenAI's fields for its own accounts, storage and caches.
+ACCOUNTING = frozenset(
+    {"metadata", "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier", "store", "user"}
+)
+
+
+class StreamOptions(Fields):
+    inert = frozenset({"include_obfuscation"})
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class ChoicesBody(GenerationBody):
+    inert = ACCOUNTING
+
+    max_tokens: int | None = Field(None, ge=0)
+    n: int = Field(1, ge=1, le=limits.MAX_N)
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    return_token_ids: bool = False
+    tier_logprobs: bool = Field(False, description="Score each token at the serving tier and at those below it.")
+
+
+Body = TypeVar("Body", bound=ChoicesBody)
 
 
 def event(data: Json) -> bytes:
     return b"data: %b\n\n" % orjson.dumps(data)
 
 
-def _finite(logprob: float) -> float:
+def finite(logprob: float) -> float:
     return logprob if logprob > VERY_UNLIKELY else VERY_UNLIKELY
 
 
-class Wire(ABC):
-    """Renders one request's answers."""
-
+class ChoicesWire(Wire, Generic[Body]):
     id_prefix: str
     whole_kind: str
     chunk_kind: str
 
-    def __init__(self, body: CompletionRequest | ChatRequest, plan: Plan, planner: Planner) -> None:
+    def __init__(self, body: Body, generation: Generation, planner: Planner) -> None:
+        super().__init__(generation)
         self.body = body
-        self._answers, self._reason = plan
+        self._answers, self._tiers = generation.answers, generation.tier_names
         self._codec = planner.codec
-        self._tiers = [tier.name for tier in planner.model.lineup.tiers]
+        self._echoes = bool(getattr(body, "echo", False))
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_kind if body.stream else self.whole_kind,
             "created": int(time.time()),
-            "model": body.model or planner.offer.name,
+            "model": generation.model,
         }
-        self._sent: dict[int, int] = dict.fromkeys(range(len(plan.answers)), 0)  # by choice, until its last chunk
+        self._sent: dict[int, int] = dict.fromkeys(range(len(self._answers)), 0)  # by choice, until its last chunk
         self._streamed = 0
-        scored = plan.answers[0].request.top_logprobs is not None
-        self._plain = not (scored or body.return_token_ids or body.stream_options.continuous_usage_stats)
+        scored = self._answers[0].request.top_logprobs is not None
+        parsed = self._answers[0].pieces is not None
+        self._plain = not (scored or parsed or body.return_token_ids or body.stream_options.continuous_usage_stats)
         self._frames: dict[tuple[int, int], tuple[bytes, bytes]] = {}  # by choice and tier
 
     def whole(self) -> bytes:
@@ -59,10 +86,9 @@ class Wire(ABC):
 
     @property
     def weight(self) -> int:
-        """Roughly the bytes that a whole response spends on its tokens, which is what makes it slow to render."""
         request = self._answers[0].request
         per_token = 1 if request.top_logprobs is None else 8 * (request.top_logprobs + 1)
-        echoed = sum(len(answer.prompt.ids) for answer in self._answers) if self.body.echo else 0
+        echoed = sum(len(answer.prompt.ids) for answer in self._answers) if self._echoes else 0
         return per_token * (echoed + sum(len(answer.ids) for answer in self._answers))
 
     @property
@@ -94,10 +120,11 @@ class Wire(ABC):
     def ending(self) -> bytes:
         return event(self._summary([])) + DONE if self.body.stream_options.include_usage else DONE
 
+    def failure(self, error: ApiError) -> bytes:
+        return event({"error": error.fields}) + DONE
+
     def _summary(self, choices: list[Json]) -> Json:
-        tier = self._tiers[min(answer.tier for answer in self._answers)]
-        written = sum(len(answer.ids) for answer in self._answers)
-        return {**self._head, "tier": tier, "choices": choices, "usage": self._usage(written)}
+        return {**self._head, "tier": self.generation.tier, "choices": choices, "usage": self._usage()}
 
     def _chunk(self, index: int, start: int, stop: int, last: bool) -> bytes:
         answer = self._answers[index]
@@ -119,19 +146,22 @@ class Wire(ABC):
             chunk["usage"] = self._usage(self._streamed) if options.continuous_usage_stats else None
         return event(chunk)
 
-    def _usage(self, written: int) -> Json:
-        prompt, cached = map(sum, zip(*(answer.usage for answer in self._answers), strict=True))
-        return {
+    def _usage(self, so_far: int | None = None) -> Json:
+        prompt, cached, written, reasoning = self.generation.usage
+        written = written if so_far is None else so_far
+        usage: Json = {
             "prompt_tokens": prompt,
             "completion_tokens": written,
             "total_tokens": prompt + written,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
+        if self._answers[0].request.thinking:
+            usage["completion_tokens_details"] = {"reasoning_tokens": min(reasoning, written)}
+        return usage
 
     def _choice(self, index: int, start: int, stop: int, last: bool) -> Json:
         answer = self._answers[index]
-        text = "".join(answer.texts[start:stop]) + (answer.tail if last else "")
-        choice = self._content(answer, text, start, stop)
+        choice = self._content(answer, start, stop, last)
         choice["index"] = index
         choice["finish_reason"] = answer.finish_reason if last else None
         if self.body.return_token_ids:
@@ -141,18 +171,12 @@ class Wire(ABC):
         if self.body.tier_logprobs:
             choice["tier_logprobs"] = self._tier_logprobs(answer, self._scored(answer, start, stop))
         if last:
-            choice["routing"] = {
-                "reason": self._reason,
-                "predicted_ms": round(answer.predicted * 1000, 1),
-                "elapsed_ms": round(answer.elapsed * 1000, 1),
-                "budget_met": answer.budget_met,
-                "segments": [{"tier": self._tiers[tier], "tokens": count} for tier, count in answer.segments],
-            }
+            choice["routing"] = self.generation.routing(answer)
         return choice
 
     def _scored(self, answer: Answer, start: int, stop: int) -> Scored:
         scored: Scored = list(zip(answer.ids[start:stop], answer.scores[start:stop], strict=True))
-        if not (self.body.echo and start == 0):
+        if not (self._echoes and start == 0):
             return scored
         ids = answer.prompt.ids
         # A request that is cut at its deadline may never have been read.
@@ -164,69 +188,9 @@ class Wire(ABC):
         rows = [score.by_tier if score else () for _, score in scored]
         count = max(map(len, rows), default=0) or answer.tier + 1
         return {
-            self._tiers[tier]: [_finite(row[tier]) if tier < len(row) else None for row in rows]
-            for tier in range(count)
+            self._tiers[tier]: [finite(row[tier]) if tier < len(row) else None for row in rows] for tier in range(count)
         }
 
     @abstractmethod
-    def _content(self, answer: Answer, text: str, start: int, stop: int) -> Json:
+    def _content(self, answer: Answer, start: int, stop: int, last: bool) -> Json:
         """A choice's text and its log-probabilities."""
-
-
-class CompletionWire(Wire):
-    id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
-
-    def __init__(self, body: CompletionRequest | ChatRequest, plan: Plan, planner: Planner) -> None:
-        super().__init__(body, plan, planner)
-        self._echo_lengths: dict[int, int] = {}
-
-    def _content(self, answer: Answer, text: str, start: int, stop: int) -> Json:
-        offsets: list[int] = []
-        if self.body.echo and start == 0:
-            echo, offsets = self._echo(answer)
-            text, self._echo_lengths[answer.request.id] = echo + text, len(echo)
-        if self.body.logprobs is None:
-            return {"text": text, "logprobs": None}
-        scored, shift = self._scored(answer, start, stop), self._echo_lengths.get(answer.request.id, 0)
-        logprobs = {
-            "tokens": [self._codec.name(id) for id, _ in scored],
-            "token_logprobs": [score and _finite(score.logprob) for _, score in scored],
-            "top_logprobs": [score and self._top(id, score) for id, score in scored],
-            "text_offset": offsets + [shift + offset for offset in answer.offsets[start:stop]],
-        }
-        return {"text": text, "logprobs": logprobs}
-
-    def _echo(self, answer: Answer) -> tuple[str, list[int]]:
-        characters = Characters()
-        pieces = [characters.push(self._codec.spellings[id]) for id in answer.prompt.ids]
-        spelt = "".join(text for text, _ in pieces) + characters.rest()
-        text = spelt if answer.prompt.text is None else answer.prompt.text
-        added = len(spelt) - len(text)  # a start token or a space that the tokenizer put in front
-        return text, [max(offset - added, 0) for _, offset in pieces]
-
-    def _top(self, id: int, score: Score) -> dict[str, float]:
-        """Of tokens that decode to the same text, the best keeps the key."""
-        top: dict[str, float] = {}
-        for other, logprob in (*score.top, (id, score.logprob)):
-            top.setdefault(self._codec.name(other), _finite(logprob))
-        return top
-
-
-class ChatWire(Wire):
-    id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def _content(self, answer: Answer, text: str, start: int, stop: int) -> Json:
-        # The role goes with the first token: load generators would time a chunk of its own as a token.
-        message = {"content": text} if start else {"role": "assistant", "content": text}
-        logprobs = None
-        if self.body.logprobs:
-            content = [
-                self._entry(id, score.logprob) | {"top_logprobs": [self._entry(*other) for other in score.top]}
-                for id, score in self._scored(answer, start, stop)
-                if score
-            ]
-            logprobs = {"content": content}
-        return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
-
-    def _entry(self, id: int, logprob: float) -> Json:
-        return {"token": self._codec.name(id), "logprob": _finite(logprob), "bytes": list(self._codec.spellings[id])}

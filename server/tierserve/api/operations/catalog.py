@@ -5,9 +5,10 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 
-from tierserve.api.documents import ModelCard, ModelList, Status, TierList, operation
 from tierserve.api.errors import unavailable
-from tierserve.api.exposition import CONTENT_TYPE
+from tierserve.api.openapi import operation
+from tierserve.api.operations.exposition import CONTENT_TYPE
+from tierserve.api.operations.shapes import ModelCard, ModelList, Status, TierList
 from tierserve.api.service import Loaded, service_of
 
 router = APIRouter(tags=["Server"])
@@ -65,14 +66,14 @@ async def tiers(request: Request) -> Response:
 async def models(request: Request) -> Response:
     """The model, and NAME:TIER for each of its tiers."""
     loaded = service_of(request).running()
-    return JSONResponse({"object": "list", "data": [_card(loaded, name) for name in loaded.planner.offer.model_names]})
+    return JSONResponse({"object": "list", "data": [_card(loaded, name) for name in loaded.planner.served.model_names]})
 
 
 @router.get("/v1/models/{name:path}", **operation(ModelCard))
 async def model(request: Request, name: str) -> Response:
     loaded = service_of(request).running()
-    loaded.planner.offer.tier_in(name)
-    return JSONResponse(_card(loaded, name or loaded.planner.offer.name))
+    loaded.planner.served.tier_in(name)
+    return JSONResponse(_card(loaded, name or loaded.planner.served.name))
 
 
 def _card(loaded: Loaded, name: str) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import logging
 import time
 
 from tierserve.api.dispatch import Exchange
-from tierserve.api.metrics import Outcome
+from tierserve.api.operations.metrics import Outcome
 from tierserve.errors import TierserveError
 from tierserve.model.lineup import Lineup
 from tierserve.text.answer import Answer
@@ -17,7 +17,7 @@ def log_answer(lineup: Lineup, exchange: Exchange, answer: Answer, outcome: Outc
         "request_id": exchange.request_id,
         "outcome": outcome,
         "tier": lineup.tiers[answer.tier].name,
-        "reason": exchange.reason,
+        "reason": exchange.generation.reason,
         "prompt_tokens": len(answer.prompt.ids),
         "completion_tokens": len(answer.ids),
         "ttft_ms": round(answer.to_first * 1000, 1),
@@ -55,7 +55,7 @@ class Tracer:
             "gen_ai.usage.input_tokens": len(answer.prompt.ids),
             "gen_ai.usage.output_tokens": len(answer.ids),
             "tierserve.tier": lineup.tiers[answer.tier].name,
-            "tierserve.reason": exchange.reason,
+            "tierserve.reason": exchange.generation.reason,
             "tierserve.outcome": outcome,
             "tierserve.queue_seconds": queued,
             "tierserve.prefill_seconds": answer.to_first - queued,

@@ -1,0 +1,1 @@
+"""What the server says about itself: its models, tokenizer, health, metrics, log and traces."""

@@ -1,0 +1,57 @@
+"""The shapes of these routes' responses, for the OpenAPI document."""
+
+from typing import Literal
+
+from tierserve.api.openapi import Shape
+
+
+class ModelCard(Shape):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int
+
+
+class ModelList(Shape):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class TierCard(Shape):
+    name: str
+    model: str
+    dtype: str
+    parameters: int
+    loss: float | None
+    ttft_ms: float
+    tpot_ms: float
+
+
+class TierList(Shape):
+    backend: str
+    dtype: str
+    tiers: list[TierCard]
+
+
+class Status(Shape):
+    status: str
+
+
+class Tokens(Shape):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+    token_strs: list[str] | None
+
+
+class Text(Shape):
+    prompt: str
+
+
+class TokenizerInfo(Shape):
+    eos_token: str | None
+    bos_token: str | None
+    chat_template: str
+    model_max_length: int
+    vocab_size: int

@@ -1,0 +1,82 @@
+"""The tokenizer's routes, in vLLM's shapes, which lm-evaluation-harness expects."""
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+from pydantic import Field
+
+from tierserve.api.handling import look_up
+from tierserve.api.limits import MAX_TOKENIZE_LENGTH
+from tierserve.api.openapi import operation
+from tierserve.api.operations.shapes import Text, TokenizerInfo, Tokens
+from tierserve.api.protocol import Json
+from tierserve.api.service import service_of
+from tierserve.errors import InvalidRequest
+from tierserve.serving.conversation import Conversation, Messages
+from tierserve.serving.fields import Fields, Ids, Name
+from tierserve.serving.planner import Planner
+from tierserve.text.prompt import check_ids
+
+
+class TokenizeRequest(Conversation):
+    model: Name | None = None
+    prompt: str | None = None
+    messages: Messages = Field(default_factory=list)
+    add_special_tokens: bool | None = Field(None, description="By default, true for a prompt and false for messages.")
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Fields):
+    model: Name | None = None
+    tokens: Ids = Field(max_length=MAX_TOKENIZE_LENGTH)
+
+
+router = APIRouter(tags=["Tokenizer"])
+BODIES = (TokenizeRequest, DetokenizeRequest)
+
+
+@router.post("/tokenize", **operation(Tokens, TokenizeRequest))
+async def tokenize(request: Request) -> Response:
+    """The ids of a prompt, or of messages in the chat template."""
+    return await look_up(request, TokenizeRequest, _tokenize)
+
+
+@router.post("/detokenize", **operation(Text, DetokenizeRequest))
+async def detokenize(request: Request) -> Response:
+    """The text of some ids, special tokens included."""
+    return await look_up(request, DetokenizeRequest, _detokenize)
+
+
+@router.get("/tokenizer_info", **operation(TokenizerInfo))
+async def tokenizer_info(request: Request) -> Response:
+    planner = service_of(request).running().planner
+    vocabulary = planner.model.vocabulary
+    return JSONResponse(
+        {
+            "eos_token": vocabulary.eos_token or next(map(planner.codec.name, vocabulary.eos_ids), None),
+            "bos_token": vocabulary.bos_token,
+            "chat_template": planner.prompter.template.source,
+            "model_max_length": planner.model.lineup.seq_len,
+            "vocab_size": vocabulary.size,
+        }
+    )
+
+
+def _tokenize(planner: Planner, body: TokenizeRequest) -> Json:
+    planner.served.tier_in(body.model)
+    if bool(body.messages) == (body.prompt is not None):
+        raise InvalidRequest("Give either prompt or messages.", "prompt")
+    length = len(body.prompt or "") + sum(len(turn["content"]) for turn in body.turns())
+    if length > MAX_TOKENIZE_LENGTH:
+        raise InvalidRequest(f"The prompt has {length} characters; the limit is {MAX_TOKENIZE_LENGTH}.", "prompt")
+    if body.prompt is None:
+        ids = planner.prompter.encode(body, special=bool(body.add_special_tokens)).ids
+    else:
+        ids = planner.codec.encode(body.prompt, special=body.add_special_tokens is not False)
+    names = list(map(planner.model.vocabulary.tokenizer.id_to_token, ids)) if body.return_token_strs else None
+    return {"tokens": ids, "count": len(ids), "max_model_len": planner.model.lineup.seq_len, "token_strs": names}
+
+
+def _detokenize(planner: Planner, body: DetokenizeRequest) -> Json:
+    planner.served.tier_in(body.model)
+    check_ids(body.tokens, planner.model.lineup.vocab_size, "tokens")
+    return {"prompt": planner.codec.decode(body.tokens)}
