@@ -11,16 +11,17 @@ from tierserve.model.presets import PRESETS
 
 ROOT = Path(__file__).parents[2]
 SUPERNETS = [name for name in PRESETS if not name.startswith("standalone")]
+PUBLISHED = {80: ["Qwen2.5-0.5B"], 90: ["Gemma-3-1B"]}  # biases and odd groups; GELU, branch norms and wide heads
 
 
 def compiled(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.gpu.offline", str(capability), *SUPERNETS]
+    command = [sys.executable, "-m", "tests.gpu.offline", str(capability), *SUPERNETS, *PUBLISHED[capability]]
     output = subprocess.run(command, env=environment, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
     return [json.loads(line) for line in output.splitlines()]
 
 
-def test_every_kernel_compiles_at_the_papers_shapes_with_no_spills():
+def test_every_kernel_compiles_at_real_shapes_with_no_spills():
     with ThreadPoolExecutor() as pool:
         for variants in pool.map(compiled, (80, 90)):
             assert len({variant["kernel"] for variant in variants}) == 7

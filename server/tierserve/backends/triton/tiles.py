@@ -98,8 +98,10 @@ def matmul_tile(role: Role, rows: int, dtype: torch.dtype, target: Target) -> Ti
 
 def attention_tile(long: bool, group: int, head_dim: int, dtype: torch.dtype, target: Target) -> Tile:
     tile, depth = LONG_ATTENTION if long else SHORT_ATTENTION, max(power_of_two(head_dim), 16)
-    if dtype == torch.float32 or depth > 128:
+    if dtype == torch.float32:
         tile = Tile(32 if long else 16, 32, depth, 8, 2)
+    elif depth > 128:
+        tile = Tile(64 if long else 16, 32, depth, 8, 2)
     elif long and not target.overlaps_kernels:
         tile = Tile(64, 32, depth, 4, 2)
     return replace(tile, rows=max(tile.rows, power_of_two(group)), depth=depth)

@@ -70,8 +70,8 @@ def staircase_matmul(
         x += DEPTH
         weights += DEPTH
 
-    if BIAS:
-        total += tl.load(bias + start + columns[None, :], live_columns & (split == 0), other=0.0)
+    if BIAS:  # only the first split adds it
+        total += tl.load(bias + start + columns[None, :], live_columns, other=0.0) * (1 - tl.minimum(split, 1))
     if GATE is not None:
         gates, values = tl.split(tl.reshape(total, (ROWS, COLUMNS // 2, 2)))
         # Both are x times a sigmoid: for GELU, of 2 sqrt(2 / pi) (x + 0.044715 x^3).
