@@ -24,7 +24,7 @@ from tierserve.model.layout import tier_parameters
 from tierserve.model.source import open_model
 
 YARDSTICK = "SmolLM2-1.7B"
-GREEDY, SAMPLED = {"temperature": 0}, {"temperature": 0.7, "top_p": 0.9}
+GREEDY, SAMPLED = {"temperature": 0}, {"temperature": 1, "top_k": 64, "top_p": 0.95}
 BYTES_A_ROUND = 30e9  # about a second of reading
 
 
@@ -74,7 +74,7 @@ def main() -> None:
     args = parser.parse_args()
 
     print(f"{args.dtype} on {args.threads} threads\n{machine()}\n{measure_roofline(args.threads)}\n")
-    columns = ["Shape", "Parameters", "To ready", "Peak memory", "Tokens a second: greedy; top-p", "Of bandwidth"]
+    columns = ["Shape", "Parameters", "To ready", "Peak memory", "Tokens a second: greedy; sampled", "Of bandwidth"]
     print(f"| {' | '.join(columns)} | Points over {YARDSTICK}'s (target: −5) |\n{'| --- ' * 7}|")
     with served(YARDSTICK, args) as yardstick:
         for name in args.models:

@@ -12,7 +12,7 @@ from benchmarks.budgets.drive import drive
 from benchmarks.budgets.points import markdown
 from benchmarks.budgets.simulator import MACHINES, Simulator, smollm2_shapes
 from benchmarks.budgets.trials import idle_latency
-from benchmarks.budgets.workloads import bursty, like_the_trace
+from benchmarks.budgets.workloads import like_the_trace
 from tierserve.bench.result import Result
 from tierserve.bench.workload import Call, at_rate, merge, with_budgets, with_fields
 from tierserve.engine.config import EngineConfig
@@ -95,10 +95,8 @@ TRIALS = (
         "moves", 99, "Most changes in a long answer", lambda: traffic(1.5, 40, outputs=1), most_changes, "halving cpu"
     ),
     Trial("pace", 0, "Budgets kept just past the limit", lambda: traffic(7, 400), kept),
-    Trial("lending", 1, "Budgets kept beside long prompts", beside_long_prompts, kept, "noisy cpu"),
     Trial("step_share", inf, "Budgets kept beside long prompts", beside_long_prompts, kept),
-    Trial("memory", 2, "Budgets kept near the limit", lambda: traffic(5, 400), kept),
-    Trial("surge", 1, "Budgets kept in bursts", lambda: bursty(traffic(1, 60), 24), kept),
+    Trial("memory", 2, "Budgets kept with no `max_tokens`", unknown_lengths, kept, ladder=True),
     Trial("length_quantile", 0, "Budgets kept with no `max_tokens`", unknown_lengths, kept, ladder=True),
     Trial(
         "turn_share",

@@ -222,7 +222,9 @@ def test_a_full_queue_sheds_background_work_before_it_refuses():
 
 def test_routing_adapts_within_seconds_to_losing_half_the_cpu_and_to_getting_it_back():
     calls = [Call(2.0 * n, 64, 32, {"latency_budget_ms": 1.5 * alone("max")}) for n in range(18)]
-    results = drive(simulator(machine=replace(STEADY, slowdown=lambda now: 2.0 if 6.5 < now < 18.5 else 1.0)), calls)
+    start = simulator().now  # when calibration is over
+    machine = replace(STEADY, slowdown=lambda now: 2.0 if 5.5 < now - start < 17.5 else 1.0)
+    results = drive(simulator(machine=machine), calls)
     assert all(result.tier_tokens == {"max": 32} for result in results[:3] + results[-3:])
     assert all(result.kept and "max" not in result.tier_tokens for result in results[4:8])
 

@@ -1,4 +1,4 @@
-"""The constants of the scheduling policy. docs/budgets.md states the policy, and what is lost without each."""
+"""The constants of the scheduling policy. docs/budgets.md states it, and docs/figures.md what each is worth."""
 
 from dataclasses import dataclass
 
@@ -19,8 +19,6 @@ class Policy:
     step_share: float = 0.2
     # How many of the latest arrivals, and of the latest answers, stand for the traffic to come.
     memory: int = 128
-    # The share of a typical budget in which arrivals make a surge, so that a burst's first requests make way in time.
-    surge: float = 0.2
     # An answer of unknown length is planned to be as long as this share of the recent ones.
     length_quantile: float = 0.8
     # The share of the server's time that goes to whoever has sat out longest, so that nobody starves.

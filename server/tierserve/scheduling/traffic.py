@@ -31,12 +31,10 @@ class Traffic:
         return float(self._spans.min(where=self._times > now - self._policy.patience, initial=inf))
 
     def load(self, now: float) -> Floats:
-        """By tier, the share of the server that arrivals take: over the last typical budget, or in a surge just now."""
+        """By tier, the share of the server that arrivals took over the span of the last typical budget."""
         window = min(self.typical_span, now - self._times.min() + 1e-6, self._policy.patience)
         load: Floats = (self._times > now - window) @ self._work / window
-        window *= self._policy.surge
-        surge = self._work[self._times > now - window]
-        return np.maximum(load, (surge.sum(0) - surge.max(0)) / window) if len(surge) > 1 else load  # one is chance
+        return load
 
     def tokens_left(self, of: Columns) -> Ints:
         """What each request has yet to write. An answer past the likely length is taken to have a third to go."""
