@@ -2,6 +2,7 @@ import json
 import random
 import shutil
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,11 +10,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.published import CONFIGS
-from tests.architectures import CASES, EVERY_FEATURE, ORIGINAL_CONTEXT, published_config, reference_logits, saved
+from tests.architectures import CASES, EVERY_FEATURE, ORIGINAL_CONTEXT, published_config, reference_logits, saved, shape
 from tests.backends.contract import build, check_window
 from tests.model.support import BACKENDS, edit_json, served_logits
 from tierserve.backends.native.backend import NativeBackend
 from tierserve.errors import ModelError
+from tierserve.model import architectures
 from tierserve.model.architectures import adapters, hub_spec
 from tierserve.model.export import write_model
 from tierserve.model.extract import extract
@@ -93,6 +95,16 @@ def test_a_published_shape_has_the_parameters_that_transformers_gives_it(name):
         reference = AutoModelForCausalLM.from_config(AutoConfig.for_model(**CONFIGS[name]))
     spec = hub_spec(CONFIGS[name])
     assert tier_parameters(spec, spec.tiers[0]) == reference.num_parameters()
+
+
+def test_the_manuals_example_adds_an_architecture_in_one_file(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    (tmp_path / "seed_oss.py").write_text(manual.split("```python\n")[1].split("```")[0])
+    monkeypatch.setattr(architectures, "__path__", [*architectures.__path__, str(tmp_path)])
+    monkeypatch.setattr(architectures, "adapters", adapters.__wrapped__)
+    monkeypatch.setitem(CASES, "seed", ("seed_oss", shape(2, 40, 27, 4, 2, head_dim=14)))
+    logits = prefill_then_decode(build(NativeBackend, opened("seed")), IDS)
+    torch.testing.assert_close(logits, reference_logits("seed", IDS), atol=2e-4, rtol=0)
 
 
 def test_yarn_extends_the_context_that_the_configuration_leaves_short():
