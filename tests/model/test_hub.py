@@ -2,47 +2,52 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download, scan_cache_dir
+from safetensors.torch import load, save
 
 from tests.backends.contract import GOLDEN
+from tests.folders import qwen_without_tokenizer_json
 from tests.ladders import write_llama
 from tests.model.support import SMALL
 from tierserve.errors import ModelError
 from tierserve.model.config import parse_spec
 from tierserve.model.export import write_model
 from tierserve.model.rungs import open_ladder, outline_ladder
-from tierserve.model.source import PAPER_TOKENIZER, open_model
-from tierserve.model.synthetic import random_model
+from tierserve.model.source import PAPER_TOKENIZER, open_model, open_vocabulary
+from tierserve.model.synthetic import random_model, stand_in_vocabulary
 
-COMMIT = "c0ffee" * 6 + "0123"
+COMMIT, NEXT_COMMIT = "c0ffee" * 6 + "0123", "decade" * 6 + "4567"
 LLAMA = {"layers": 1, "width": 32, "heads": 2, "kv_heads": 1, "head_dim": 16}
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         listing = self.path.startswith("/api/models/")
-        owner, name, _, revision, file = [*self.path.removeprefix("/api/models")[1:].split("/"), "", "", ""][:5]
-        files = self.server.repos.get(f"{owner}/{name}")
+        owner, name, _, revision, file = [*self.path.removeprefix("/api/models")[1:].split("/", 4), "", "", ""][:5]
+        files, commit = self.server.repos.get(f"{owner}/{name}"), self.server.commit
         if files is None or files == "gated":
             return self.answer(403 if files else 404, {"X-Error-Code": "GatedRepo" if files else "RepoNotFound"})
         if files == "down":
             return self.answer(503, {})
-        if revision not in ("", "main", "v1", COMMIT):
+        if revision not in ("", "main", "v1", commit):
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         if listing:
-            info = {"id": f"{owner}/{name}", "sha": COMMIT, "siblings": [{"rfilename": each} for each in files]}
-            return self.answer(200, {}, json.dumps(info).encode())
+            info = {"id": f"{owner}/{name}", "sha": commit, "siblings": [{"rfilename": each} for each in files]}
+            return self.answer(200, {}, json.dumps(info | {"cardData": self.server.card}).encode())
         if span := self.headers["Range"]:
             start, stop = map(int, span.removeprefix("bytes=").split("-"))
             return self.answer(206, {}, files[file][start : stop + 1])
         if self.command == "GET":
+            if len(self.server.sent) == self.server.cut_after:
+                return self.answer(400, {})
             self.server.sent.append(file)
         etag = hashlib.sha256(files[file]).hexdigest()
-        return self.answer(200, {"X-Repo-Commit": COMMIT, "ETag": f'"{etag}"'}, files[file])
+        return self.answer(200, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}, files[file])
 
     def do_GET(self):
         self.wfile.write(self.do_HEAD())
@@ -61,7 +66,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.repos, server.sent = {}, []
+        server.repos, server.sent, server.commit, server.card, server.cut_after = {}, [], COMMIT, {}, None
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
@@ -176,3 +181,112 @@ def test_the_papers_vocabulary_gets_gpt_neox_unless_a_tokenizer_is_given(hub, tm
     assert open_model(str(tmp_path / "paper")).vocabulary.size == 257
     assert open_model(str(tmp_path / "paper"), tokenizer="lab/tokenizer").vocabulary.size == 50432
     assert set(hub.sent) == {"config.json", "tokenizer.json"}
+
+
+def version(folder, seed):
+    """A sharded model in which every file that we fetch, but the tokenizer, differs from seed to seed."""
+    files = files_of(write_llama(folder / str(seed), **LLAMA, seed=seed))
+    weights = load(files.pop("model.safetensors"))
+    shards = {name: f"{seed}-{index % 2}.safetensors" for index, name in enumerate(weights)}
+    for shard in set(shards.values()):
+        files[shard] = save({name: tensor for name, tensor in weights.items() if shards[name] == shard})
+    files["model.safetensors.index.json"] = json.dumps({"weight_map": shards}).encode()
+    files["config.json"] += b" " * seed
+    return files | {"chat_template.jinja": b"%d" % seed, "additional_chat_templates/tool_use.jinja": b"t%d" % seed}
+
+
+def opened(sources, revision=None):
+    model = open_ladder(sources, revision=revision).top
+    assert model.weights["embed.weight"].shape == (272, 32)
+    return model.revision, model.vocabulary.chat_template, model.vocabulary.tool_template
+
+
+@pytest.mark.parametrize(("sources", "revision"), [(["lab/net"], None), (["lab/net", "lab/net:int8"], "v1")])
+def test_an_update_that_is_cut_off_at_any_file_leaves_the_last_whole_copy(
+    hub, tmp_path, monkeypatch, sources, revision
+):
+    hub.repos["lab/net"] = version(tmp_path, 1)
+    opened(sources, revision)
+    shutil.rmtree(tmp_path / "cache/models--lab--net/tierserve")  # as an earlier release left the cache
+    hub.commit, update = NEXT_COMMIT, version(tmp_path, 2)
+    for fetched in (0, 1, 1, 1, 1, 1):  # each try gets one file further
+        hub.repos["lab/net"], hub.cut_after = update, len(hub.sent) + fetched
+        with pytest.raises(ModelError, match="Cannot download lab/net"):
+            opened(sources, revision)
+        hub.repos["lab/net"] = "down"
+        assert opened(sources, revision) == (COMMIT, "1", "t1")
+    hub.repos["lab/net"], hub.cut_after = update, None
+    opened(sources, revision)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert opened(sources, revision) == (NEXT_COMMIT, "2", "t2")
+    assert not scan_cache_dir(tmp_path / "cache").warnings
+
+
+@pytest.mark.parametrize("sources", [["lab/net"], ["lab/net", "lab/net:int8"]])
+@pytest.mark.parametrize(
+    ("left_out", "commit"), [("2-1.safetensors", COMMIT), ("chat_template.jinja", COMMIT), ("", NEXT_COMMIT)]
+)
+def test_another_programs_update_counts_only_when_it_is_whole(hub, tmp_path, monkeypatch, sources, left_out, commit):
+    hub.repos["lab/net"] = version(tmp_path, 1)
+    opened(sources)
+    hub.commit, hub.repos["lab/net"] = NEXT_COMMIT, version(tmp_path, 2)
+    for name in hub.repos["lab/net"].keys() - {left_out}:
+        hf_hub_download("lab/net", name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert opened(sources)[0] == commit
+
+
+def test_a_look_at_a_newer_commit_leaves_the_last_whole_copy(hub, tmp_path, caplog):
+    hub.repos["lab/net"] = version(tmp_path, 1)
+    opened(["lab/net"])
+    hub.commit, hub.repos["lab/net"] = NEXT_COMMIT, version(tmp_path, 2)
+    outline_ladder(["lab/net"])
+    assert open_vocabulary("lab/net").chat_template == "2"
+    hub.repos["lab/net"] = "down"
+    assert opened(["lab/net"]) == (COMMIT, "1", "t1")
+    assert f"cached commit {COMMIT[:12]}" in caplog.text
+
+
+def test_a_first_download_that_was_cut_off_says_so_offline(hub, tmp_path):
+    hub.repos["lab/net"] = version(tmp_path, 1)
+    outline_ladder(["lab/net"])
+    hub.repos["lab/net"] = "down"
+    with pytest.raises(ModelError, match=r"The cache has no 1-0\.safetensors"):
+        open_model("lab/net")
+
+
+@pytest.mark.parametrize("beside", [{}, {"config.json": b'{"model_type": "llama"}'}])
+@pytest.mark.parametrize("opener", [open_model, open_vocabulary, lambda repo: outline_ladder([repo])])
+def test_a_gguf_repository_is_sent_to_its_original(hub, beside, opener):
+    hub.repos["lab/net"], hub.card = beside | {"Q4/net.gguf": b"GGUF"}, {"base_model": ["lab/first"]}
+    with pytest.raises(ModelError, match=r"GGUF format.* the original repository, lab/first, with --dtype int8"):
+        opener("lab/net")
+    assert not hub.sent
+
+
+def test_a_gguf_file_beside_safetensors_is_left_alone(hub):
+    hub.repos["lab/net-GGUF"] = files_of(GOLDEN / "shell") | {"net.gguf": b"GGUF"}
+    assert open_model("lab/net-GGUF").revision == COMMIT
+    assert "net.gguf" not in hub.sent
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"tokenizer.json": None}, "has no tokenizer.json"),
+        ({"tokenizer.json": b"{"}, "Cannot read a tokenizer"),
+        ({"tokenizer.json": stand_in_vocabulary(300).tokenizer.to_str().encode()}, "300 ids"),
+        ({"generation_config.json": b"{"}, "not valid JSON"),
+    ],
+)
+def test_a_fault_in_the_small_files_is_found_before_the_weights_are_fetched(hub, tmp_path, changes, message):
+    files = files_of(write_llama(tmp_path / "net", **LLAMA)) | changes
+    hub.repos["lab/net"] = {name: content for name, content in files.items() if content}
+    with pytest.raises(ModelError, match=message):
+        open_ladder(["lab/net"])
+    assert "model.safetensors" not in hub.sent
+
+
+def test_a_tokenizer_in_its_older_files_is_fetched(hub, tmp_path):
+    hub.repos["lab/words"] = files_of(qwen_without_tokenizer_json(tmp_path / "words"))
+    assert open_vocabulary("lab/words").eos_token == "<|im_end|>"

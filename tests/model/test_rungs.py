@@ -120,9 +120,9 @@ def test_a_given_tokenizer_serves_rungs_that_have_none_and_must_agree_with_the_r
     assert "small and --tokenizer disagree" in refusal("small", "large", tokenizer=str(TOKENIZER))
 
 
-def test_the_top_must_have_a_row_for_every_id(siblings):
+def test_the_top_gives_no_id_past_its_table(siblings):
     add_tokens(siblings[2], *(f"<extra {index}>" for index in range(20)))
-    assert "277 ids and large only 272" in refusal("small", "large")
+    assert open_ladder(["small", "large"]).top.vocabulary.size == 272
 
 
 def test_a_revision_needs_a_hub_id_and_a_dtype_must_exist():

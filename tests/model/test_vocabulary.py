@@ -1,14 +1,17 @@
-import json
 from dataclasses import replace
 
 import pytest
 
 from tests.backends.contract import GOLDEN
+from tests.folders import gemma, write_json
+from tests.ladders import write_llama
 from tests.model.support import copy_golden
 from tierserve.errors import ModelError
 from tierserve.model.export import write_model
+from tierserve.model.rungs import open_ladder
 from tierserve.model.source import open_model
 from tierserve.model.synthetic import stand_in_vocabulary
+from tierserve.model.vocabulary import read_vocabulary
 
 
 @pytest.fixture
@@ -17,8 +20,7 @@ def folder(tmp_path):
 
 
 def read(folder, **files):
-    for name, content in files.items():
-        (folder / f"{name}.json").write_text(json.dumps(content))
+    write_json(folder, **files)
     return open_model(str(folder)).vocabulary
 
 
@@ -67,3 +69,48 @@ def test_another_tokenizer_may_be_given_if_it_fits(tmp_path):
         open_model(str(GOLDEN / "shell"), tokenizer=str(tmp_path / "large.json"))
     with pytest.raises(ModelError, match=r"absent\.json"):
         open_model(str(GOLDEN / "shell"), tokenizer=str(tmp_path / "absent.json"))
+
+
+def short_of_one_row(folder):
+    rows = read_vocabulary(gemma(folder)).size - 1
+    write_llama(folder, layers=1, width=32, heads=2, kv_heads=1, head_dim=16, vocab_size=rows)
+    return str(gemma(folder)), rows
+
+
+def test_an_added_token_with_no_row_is_plain_text(tmp_path):
+    folder, rows = short_of_one_row(tmp_path)
+    whole, usual = read_vocabulary(tmp_path).tokenizer, "<start_of_turn>the <table>\n\n\n tea<end_of_turn>"
+    ladders = [open_ladder([folder]), open_ladder([folder, folder + ":int8"], tokenizer=folder)]
+    for model in (open_model(folder), *(ladder.top for ladder in ladders)):
+        tokenizer = model.vocabulary.tokenizer
+        ids = tokenizer.encode("a<image_soft_token>").ids
+        assert max(ids) < model.vocabulary.size == rows
+        assert tokenizer.decode(ids) == "a<image_soft_token>"
+        assert tokenizer.encode(usual).ids == whole.encode(usual).ids
+
+
+@pytest.mark.parametrize("use", ["template", "end"])
+def test_a_token_that_the_model_needs_must_have_a_row(tmp_path, use):
+    folder, rows = short_of_one_row(tmp_path)
+    if use == "template":
+        (tmp_path / "chat_template.jinja").write_text("<image_soft_token>")
+    else:
+        write_json(tmp_path, generation_config={"eos_token_id": rows})
+    with pytest.raises(ModelError, match="lacks '<image_soft_token>'"):
+        open_model(folder)
+
+
+def test_one_file_read_twice_gives_two_tokenizers(folder):
+    read(folder).tokenizer.add_tokens(["<new>"])
+    assert read(folder).size == 257
+
+
+@pytest.mark.parametrize("added", [[1], {"x": {"content": "<a>"}}, {"257": {"content": "<a>", "special": "yes"}}])
+def test_malformed_added_tokens_are_named(folder, added):
+    with pytest.raises(ModelError, match=r"added tokens .* are malformed"):
+        read(folder, tokenizer_config={"added_tokens_decoder": added})
+
+
+def test_a_multimodal_folder_gives_its_template_and_end_tokens(folder):
+    vocabulary = read(folder, chat_template={"chat_template": "of images"}, config={"text_config": {"eos_token_id": 9}})
+    assert (vocabulary.chat_template, vocabulary.eos_ids) == ("of images", (9, 256))

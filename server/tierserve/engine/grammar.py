@@ -12,9 +12,10 @@ from functools import lru_cache
 from typing import TypeVar
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
+from tierserve.engine.grammar_tokens import GrammarTokens
 from tierserve.errors import InvalidRequest
 from tierserve.model.model import Vocabulary
 
@@ -91,7 +92,7 @@ def prepare(vocabulary: Vocabulary) -> None:
 @lru_cache(maxsize=1)
 def _index(vocabulary: Vocabulary) -> LLTokenizer:
     try:
-        return LLTokenizer(vocabulary.tokenizer.to_str(), eos_token=list(vocabulary.eos_ids))
+        return LLTokenizer(TokenizerWrapper(GrammarTokens(vocabulary)), eos_token=list(vocabulary.eos_ids))
     except ValueError as error:
         raise GrammarError(f"Structured output does not work with this model's tokenizer: {error}") from error
 

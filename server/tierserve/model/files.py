@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -77,10 +78,29 @@ def refuse_gguf(source: str, files: Iterable[str], original: str | None = None) 
     """Raises if the only weights among `files` are GGUF. `original` is the repository that they were made from."""
     names = [name.lower() for name in files]
     if any(name.endswith(GGUF_SUFFIX) for name in names) and not {WEIGHTS_FILE, INDEX_FILE}.intersection(names):
-        raise ModelError(
-            f"{source} is in the GGUF format, which tierserve does not read: give the original repository"
-            f"{f', {original},' if original else ''} with --dtype int8 or --dtype int4 to quantize it as it loads."
-        )
+        raise gguf_refusal(source, original)
+
+
+def refuse_local_gguf(source: str) -> None:
+    """A folder is known by its files, a file by its first bytes, and what is not here by its name."""
+    path = Path(source).expanduser()
+    with suppress(OSError):  # whoever reads it next says why it cannot be read
+        if path.is_dir():
+            files = (*path.glob("*"), *path.glob(f"*/*{GGUF_SUFFIX}"))  # large ones have a folder for each size
+            refuse_gguf(source, (file.name for file in files))
+        elif path.is_file():
+            with path.open("rb") as file:
+                if file.read(4) == b"GGUF" or path.suffix.lower() == GGUF_SUFFIX:
+                    raise gguf_refusal(source)
+        elif "gguf" in path.name.lower():
+            raise gguf_refusal(source)
+
+
+def gguf_refusal(source: str, original: str | None = None) -> ModelError:
+    return ModelError(
+        f"{source} is in the GGUF format, which tierserve does not read: give the original repository"
+        f"{f', {original},' if original else ''} with --dtype int8 to quantize it as it loads."
+    )
 
 
 def _header(path: Path) -> dict[str, StoredTensor]:

@@ -5,9 +5,13 @@ transformers would decode greedily without `do_sample`, and with it would add a 
 that library and not choices of the model's authors. A stated `"do_sample": false` is a choice, and means greedy.
 """
 
-import math
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
+
+from tierserve.model.files import HUB_CONFIG_FILE, read_json
+
+GENERATION_FILE = "generation_config.json"
 
 _IN_RANGE: dict[str, Callable[[float], bool]] = {
     "temperature": lambda value: value >= 0,
@@ -18,7 +22,7 @@ _IN_RANGE: dict[str, Callable[[float], bool]] = {
 }
 # These are read elsewhere, or concern only speed and the form of transformers' results.
 _HARMLESS = (
-    *("_", "bos_token_id", "eos_token_id", "pad_token_id", "do_sample", "transformers_version"),
+    *("_", "bos_token_id", "eos_token_id", "pad_token_id", "do_sample", "transformers_version", "max_length"),
     *("use_cache", "cache_", "compile_", "disable_compile", "attn_implementation", "prefill_chunk_size"),
     *("output_", "return_", "assistant_", "num_assistant_", "target_lookbehind"),
 )
@@ -32,6 +36,16 @@ _NEUTRAL = {
     "guidance_scale": 1,
     "typical_p": 1,
 }
+# Older versions of transformers wrote all their own defaults into config.json. Those are nobody's choice.
+_LIBRARY_DEFAULTS = {"temperature": 1, "top_k": 50, "top_p": 1, "min_p": None, "repetition_penalty": 1}
+
+
+def read_generation(folder: Path) -> dict[str, Any]:
+    """Before generation_config.json there was only config.json."""
+    if (folder / GENERATION_FILE).exists():
+        return read_json(folder / GENERATION_FILE)
+    config = read_json(folder / HUB_CONFIG_FILE) if (folder / HUB_CONFIG_FILE).exists() else {}
+    return {name: config[name] for name, usual in _LIBRARY_DEFAULTS.items() if config.get(name, usual) != usual}
 
 
 def sampling_defaults(settings: Mapping[str, Any]) -> dict[str, float]:
@@ -40,7 +54,7 @@ def sampling_defaults(settings: Mapping[str, Any]) -> dict[str, float]:
         name: int(value) if name == "top_k" else float(value)
         for name, in_range in _IN_RANGE.items()
         if type(value := settings.get(name)) in (int, float) and value is not None
-        if math.isfinite(value) and in_range(value)
+        if abs(value) < 2**31 and in_range(value)
     }
     return defaults | {"temperature": 0.0} if settings.get("do_sample") is False else defaults
 

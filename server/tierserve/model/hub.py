@@ -3,6 +3,7 @@
 The client is imported late: a host that serves only folders need not have it.
 """
 
+import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +11,23 @@ from pathlib import Path
 from tierserve.errors import ModelError
 from tierserve.model.architectures import hub_spec
 from tierserve.model.config import parse_spec
-from tierserve.model.files import HUB_CONFIG_FILE, INDEX_FILE, SPEC_FILE, WEIGHTS_FILE, read_json, refuse_gguf, weight_files
+from tierserve.model.files import (
+    HUB_CONFIG_FILE,
+    INDEX_FILE,
+    SPEC_FILE,
+    WEIGHTS_FILE,
+    read_json,
+    refuse_gguf,
+    weight_files,
+)
 from tierserve.model.hub_cache import FIRST_FILES, cached_copy, has_weights, note_whole_copy
 from tierserve.model.layout import Shape
 from tierserve.model.released import is_released, released_spec
 from tierserve.model.spec import Spec
-from tierserve.model.vocabulary import TOKENIZER_FILE, VOCABULARY_FILES
+from tierserve.model.tokenizer import MERGES_FILE, TOKENIZER_FILE, TOKENIZER_FILES, VOCAB_FILE
+from tierserve.model.vocabulary import VOCABULARY_FILES
+
+log = logging.getLogger("tierserve.model")
 
 LISTING_TIMEOUT = 10  # seconds, after which a cached copy is used
 
@@ -31,10 +43,16 @@ class Snapshot:
     original: str | None = None  # the repository that its card says it was made from
     online: bool = True
 
+    @property
+    def vocabulary_files(self) -> tuple[str, ...]:
+        return VOCABULARY_FILES if TOKENIZER_FILE in self.files else (*VOCABULARY_FILES, VOCAB_FILE, MERGES_FILE)
+
     def fetch(self, *needed: str, optional: tuple[str, ...] = ()) -> Path:
         """Fetches those of the files that exist, with progress bars. One of `needed` must. Gives their folder."""
         from huggingface_hub import hf_hub_download
 
+        if self.files.isdisjoint(needed) and not self.online:
+            raise ModelError(f"The cache has no {needed[0]} for {self.repo}: run this once with the hub in reach.")
         if self.files.isdisjoint(needed):
             raise ModelError(f"Found no {' or '.join(needed)} for {self.repo}: check the id, or give a folder.")
         for name in sorted(self.files.intersection(needed + optional)):
@@ -49,15 +67,20 @@ class Snapshot:
         from huggingface_hub import hf_hub_download
 
         if self.online:
-            note_whole_copy(self.repo, self.revision)
+            if last := self._last_whole_copy():  # another program, or an older tierserve, may have fetched it
+                note_whole_copy(self.repo, last)
             try:
                 hf_hub_download(self.repo, min(self.files.intersection(FIRST_FILES)), revision=self.revision)
             except Exception as error:
                 raise self._cut_off(error) from error
 
+    def _last_whole_copy(self) -> Path | None:
+        copy = cached_copy(self.repo, self.revision)
+        return copy if copy and has_weights(copy) else None
+
     def _cut_off(self, error: Exception) -> ModelError:
         explained = _explained(error, self.repo, self.commit)
-        if (copy := cached_copy(self.repo, self.revision)) and has_weights(copy):
+        if self._last_whole_copy():
             return ModelError(f"{explained} With HF_HUB_OFFLINE=1 the last whole copy is used.")
         return explained
 
@@ -73,24 +96,27 @@ def download_settings(repo: str, revision: str | None) -> tuple[Snapshot, Path]:
     snapshot = _snapshot(repo, revision)
     refuse_gguf(repo, snapshot.files, snapshot.original)
     index = () if WEIGHTS_FILE in snapshot.files else (INDEX_FILE,)  # one may be left from when there were shards
-    folder = snapshot.fetch(SPEC_FILE, HUB_CONFIG_FILE, optional=(*index, *VOCABULARY_FILES))
+    folder = snapshot.fetch(SPEC_FILE, HUB_CONFIG_FILE, optional=(*index, *snapshot.vocabulary_files))
     snapshot.record()
+    if snapshot.online and snapshot.files.isdisjoint((WEIGHTS_FILE, INDEX_FILE)):
+        raise ModelError(
+            f"Found no {WEIGHTS_FILE} for {repo}. Weights are read from safetensors only, never from .bin or .pt "
+            "files: give a repository, a --revision or a folder that has them."
+        )
     return snapshot, folder
 
 
 def download_weights(snapshot: Snapshot, folder: Path) -> None:
-    if SPEC_FILE not in snapshot.files and not _may_be_released(snapshot, folder):
-        remote_spec(snapshot, folder)  # refuses another architecture before gigabytes are fetched
     for name in weight_files(folder):
         snapshot.fetch(name)
-    note_whole_copy(snapshot.repo, snapshot.revision)
+    note_whole_copy(snapshot.repo, folder)
 
 
 def remote_spec(snapshot: Snapshot, folder: Path) -> Spec:
     """The spec of a model whose weights are still on the hub."""
     ours = SPEC_FILE in snapshot.files
     config = read_json(folder / (SPEC_FILE if ours else HUB_CONFIG_FILE))
-    shapes = _remote_shapes(snapshot) if not ours and _may_be_released(snapshot, folder) else {}
+    shapes = _remote_shapes(snapshot) if may_be_released(snapshot, folder) else {}
     try:
         if is_released(shapes):
             return released_spec(config, shapes)
@@ -99,8 +125,10 @@ def remote_spec(snapshot: Snapshot, folder: Path) -> Spec:
         raise ModelError(f"{snapshot.repo}: {error}") from error
 
 
-def _may_be_released(snapshot: Snapshot, folder: Path) -> bool:
+def may_be_released(snapshot: Snapshot, folder: Path) -> bool:
     """Only its tensors identify the paper's hub layout, so before they are here its name must do."""
+    if SPEC_FILE in snapshot.files:
+        return False
     return bool(re.search("elastic|matformer", f"{snapshot.repo} {read_json(folder / HUB_CONFIG_FILE)}", re.IGNORECASE))
 
 
@@ -117,7 +145,10 @@ def _remote_shapes(snapshot: Snapshot) -> dict[str, Shape]:
 
 def download_tokenizer(repo: str) -> Path:
     snapshot = _snapshot(repo, None)
-    folder = snapshot.fetch(TOKENIZER_FILE, optional=(HUB_CONFIG_FILE, *VOCABULARY_FILES))
+    if snapshot.files.isdisjoint(TOKENIZER_FILES):
+        refuse_gguf(repo, snapshot.files, snapshot.original)
+    needed = next((name for name in TOKENIZER_FILES if name in snapshot.files), TOKENIZER_FILE)
+    folder = snapshot.fetch(needed, optional=(HUB_CONFIG_FILE, *snapshot.vocabulary_files))
     snapshot.record()
     return folder
 
@@ -125,7 +156,7 @@ def download_tokenizer(repo: str) -> Path:
 def _snapshot(repo: str, revision: str | None) -> Snapshot:
     """Asks the hub once. Probing file by file would, with no network, sit through the retries for each absent one."""
     from huggingface_hub import HfApi
-    from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled
 
     try:
         info = HfApi().model_info(repo, revision=revision, timeout=LISTING_TIMEOUT)
@@ -133,6 +164,8 @@ def _snapshot(repo: str, revision: str | None) -> Snapshot:
         raise _explained(error, repo, revision) from error
     except Exception as error:  # the classes of the network's faults change with the client's version
         if folder := cached_copy(repo, revision):
+            if not isinstance(error, OfflineModeIsEnabled):
+                log.warning("The hub did not give %s, so this is the cached commit %s.", repo, folder.name[:12])
             cached = frozenset(file.relative_to(folder).as_posix() for file in folder.rglob("*"))
             return Snapshot(repo, folder.name, cached, revision, online=False)
         raise _explained(error, repo, revision) from error

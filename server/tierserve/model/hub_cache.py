@@ -11,45 +11,55 @@ from urllib.parse import quote
 
 from tierserve.errors import ModelError
 from tierserve.model.files import HUB_CONFIG_FILE, SPEC_FILE, weight_files
-from tierserve.model.vocabulary import TOKENIZER_FILE
+from tierserve.model.tokenizer import TOKENIZER_FILES
+from tierserve.model.vocabulary import VOCABULARY_FILES
 
-FIRST_FILES = (SPEC_FILE, HUB_CONFIG_FILE, TOKENIZER_FILE)  # whatever we can use has one of these
+FIRST_FILES = (SPEC_FILE, HUB_CONFIG_FILE, *TOKENIZER_FILES)  # whatever we can use has one of these
 
 
 def cached_copy(repo: str, revision: str | None) -> Path | None:
-    """The folder that the cache has for the revision, unless the noted one has more of what a model needs."""
+    """The folder that the cache has for the revision, unless it lacks something that the noted one has."""
     from huggingface_hub import try_to_load_from_cache
 
     files = (try_to_load_from_cache(repo, name, revision=revision) for name in FIRST_FILES)
-    copies = [Path(file).parent for file in files if isinstance(file, str)]
-    note = _note(repo, revision)
+    latest = next((Path(file).parent for file in files if isinstance(file, str)), None)
     with suppress(OSError, ValueError):
-        if has_weights(noted := note.parents[1] / "snapshots" / note.read_text(encoding="ascii")):
-            copies.append(noted)
-    return max(copies, key=lambda folder: (has_weights(folder), (folder / TOKENIZER_FILE).exists()), default=None)
+        noted = _storage(repo) / "snapshots" / _note(repo, revision or "main").read_text(encoding="ascii")
+        if has_weights(noted) and not (latest and has_weights(latest) and _settings(latest) >= _settings(noted)):
+            return noted
+    return latest
 
 
-def note_whole_copy(repo: str, revision: str | None) -> None:
-    """Call it before an update, and after one."""
-    if (folder := cached_copy(repo, revision)) and has_weights(folder):
-        note = _note(repo, revision)
-        with suppress(OSError):  # the cache may be read-only, and then nothing updates it
-            note.parent.mkdir(exist_ok=True)
-            partial = note.with_suffix(f".{os.getpid()}")
-            partial.write_text(folder.name, encoding="ascii")
-            partial.replace(note)
+def note_whole_copy(repo: str, folder: Path) -> None:
+    """For every branch and tag that points at it."""
+    refs = _storage(repo) / "refs"
+    with suppress(OSError):  # the cache may be read-only, and then nothing updates it
+        for ref in refs.rglob("*"):
+            if ref.is_file() and ref.read_bytes().strip() == folder.name.encode():
+                note = _note(repo, ref.relative_to(refs).as_posix())
+                note.parent.mkdir(exist_ok=True)
+                partial = note.with_suffix(f".{os.getpid()}")
+                partial.write_text(folder.name, encoding="ascii")
+                partial.replace(note)
 
 
 def has_weights(folder: Path) -> bool:
-    """The weights are fetched last and each file appears whole, so a copy that has them has everything."""
+    """We fetch the weights last and each file appears whole, so a copy of ours that has them has everything."""
     try:
         return all((folder / name).exists() for name in weight_files(folder))
     except ModelError:
         return False
 
 
-def _note(repo: str, revision: str | None) -> Path:
+def _settings(folder: Path) -> set[str]:
+    return {name for name in (SPEC_FILE, HUB_CONFIG_FILE, *VOCABULARY_FILES) if (folder / name).exists()}
+
+
+def _storage(repo: str) -> Path:
     from huggingface_hub import constants
 
-    storage = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
-    return storage / "tierserve" / f"{quote(revision or 'main', safe='')}.commit"
+    return Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repo.replace('/', '--')}"
+
+
+def _note(repo: str, revision: str) -> Path:
+    return _storage(repo) / "tierserve" / f"{quote(revision, safe='')}.commit"

@@ -8,15 +8,17 @@ from typing import get_args
 
 from tierserve.errors import ModelError
 from tierserve.model import hub
+from tierserve.model.files import gguf_refusal
 from tierserve.model.ladder import DEFAULT_DTYPE, Ladder, Rung
 from tierserve.model.lineup import DType
 from tierserve.model.model import Vocabulary
 from tierserve.model.source import (
     RANDOM,
     Checkpoint,
-    check_vocabulary,
+    fitted,
     open_checkpoint,
     open_vocabulary,
+    open_with_origin,
     own_vocabulary,
 )
 from tierserve.model.spec import FIVE_TIER_NAMES
@@ -42,9 +44,8 @@ def open_ladder(
     """
     wanted = _parse(sources, dtype)
     if len(wanted) == 1:
-        checkpoint = open_checkpoint(wanted[0].source, revision=revision)
-        vocabulary = open_vocabulary(tokenizer) if tokenizer else own_vocabulary(checkpoint)
-        return _checked_top(Ladder((_rung(wanted[0], checkpoint, vocabulary),)))
+        model, origin = open_with_origin(wanted[0].source, revision, tokenizer)
+        return Ladder((Rung(model, wanted[0].dtype, origin),))
     found = _find(wanted, revision)
     given = open_vocabulary(tokenizer) if tokenizer else None
     ladder = _assemble(wanted, found, given)
@@ -79,6 +80,8 @@ def _parse(sources: Sequence[str], dtype: str) -> list[_Wanted]:
     for text in sources or [""]:
         source, named = _split(text)
         if named is not None and named.lower() not in DTYPES:
+            if "gguf" in source.lower():  # Ollama and llama.cpp name a quantization after the colon
+                raise gguf_refusal(text)
             raise ModelError(f"Unknown DTYPE {named!r} in {text}: use one of {', '.join(DTYPES)}.")
         wanted.append(_Wanted(text, source, dtypes[named.lower() if named else dtype]))
     return wanted
@@ -128,21 +131,17 @@ def _assemble(wanted: Sequence[_Wanted], found: dict[str, Checkpoint], given: Vo
     served = given or top.model.vocabulary
     for rung in (*lower, top):
         _check_agreement(texts[id(rung)], rung.model.vocabulary, "--tokenizer" if given else texts[id(top)], served)
-    return _checked_top(Ladder((*lower, replace(top, model=replace(top.model, vocabulary=served)))))
+    checkpoint = next(each for each in found.values() if each.origin == top.origin)
+    return Ladder((*lower, replace(top, model=fitted(checkpoint.model(served)))))
 
 
 def _rung(wanted: _Wanted, checkpoint: Checkpoint, vocabulary: Vocabulary) -> Rung:
     return Rung(checkpoint.model(vocabulary), wanted.dtype, checkpoint.origin)
 
 
-def _checked_top(ladder: Ladder) -> Ladder:
-    check_vocabulary(ladder.top)
-    return ladder
-
-
 def _check_agreement(name: str, vocabulary: Vocabulary, served_name: str, served: Vocabulary) -> None:
     """Every rung reads the ids that the served tokenizer writes, so an id must mean the same to both."""
-    if vocabulary is served:
+    if vocabulary.tokenizer is served.tokenizer:
         return
     ours, theirs = ({id: token for token, id in each.tokenizer.get_vocab().items()} for each in (vocabulary, served))
     if disputed := [id for id in ours.keys() & theirs.keys() if ours[id] != theirs[id]]:

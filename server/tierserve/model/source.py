@@ -1,18 +1,21 @@
 """Opens what the user calls MODEL: a folder, a Hugging Face id, `random:PRESET`, or nothing for the bundled one."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tierserve.errors import ModelError
 from tierserve.model import hub
 from tierserve.model.checkpoint import read_checkpoint
 from tierserve.model.config import parse_spec
-from tierserve.model.files import refuse_gguf, weight_files
+from tierserve.model.files import refuse_local_gguf
+from tierserve.model.hub_cache import has_weights
 from tierserve.model.model import LazyWeights, Model, Vocabulary
 from tierserve.model.presets import PRESETS
 from tierserve.model.spec import Spec
 from tierserve.model.synthetic import random_weights, stand_in_vocabulary
-from tierserve.model.vocabulary import TOKENIZER_FILE, read_vocabulary
+from tierserve.model.tokenizer import TOKENIZER_FILE, tokenizer_file
+from tierserve.model.vocabulary import fit_to_table, read_vocabulary, with_defaults_of
 
 BUNDLED = Path(__file__).parents[1] / "bundled"
 BUNDLED_NAME = "shell-demo"
@@ -38,34 +41,48 @@ class Checkpoint:
 
     @property
     def has_tokenizer(self) -> bool:
-        return self.folder is not None and (self.folder / TOKENIZER_FILE).exists()
+        return self.folder is not None and tokenizer_file(self.folder) is not None
 
     def model(self, vocabulary: Vocabulary) -> Model:
-        return Model(self.name, self.spec, self.weights, vocabulary, self.revision)
+        return Model(self.name, self.spec, self.weights, with_defaults_of(self.folder, vocabulary), self.revision)
 
 
 def open_model(source: str | None, *, revision: str | None = None, tokenizer: str | None = None) -> Model:
     """Checks every tensor's name and shape, but reads none and does not import torch."""
-    checkpoint = open_checkpoint(source, revision=revision)
-    model = checkpoint.model(open_vocabulary(tokenizer) if tokenizer else own_vocabulary(checkpoint))
-    check_vocabulary(model)
-    return model
+    return open_with_origin(source, revision, tokenizer)[0]
 
 
-def check_vocabulary(model: Model) -> None:
-    if model.vocabulary.size > model.spec.vocab_size:
-        raise ModelError(
-            f"The tokenizer has {model.vocabulary.size} ids and {model.name} only {model.spec.vocab_size}: "
-            "give --tokenizer the one that the model was trained with."
-        )
+def open_with_origin(source: str | None, revision: str | None, tokenizer: str | None) -> tuple[Model, str]:
+    def complete(checkpoint: Checkpoint) -> Model:
+        return fitted(checkpoint.model(open_vocabulary(tokenizer) if tokenizer else own_vocabulary(checkpoint)))
+
+    checkpoint = open_checkpoint(source, revision=revision, check=complete)
+    return complete(checkpoint), checkpoint.origin
 
 
-def open_checkpoint(source: str | None, *, revision: str | None = None, download: bool = True) -> Checkpoint:
-    """Without `download`, a Hugging Face id has its weights only if they are in the cache already."""
+def fitted(model: Model) -> Model:
+    """With a tokenizer that gives no id past the model's table."""
+    return replace(model, vocabulary=fit_to_table(model.vocabulary, model.spec.vocab_size, model.name))
+
+
+def open_checkpoint(
+    source: str | None,
+    *,
+    revision: str | None = None,
+    download: bool = True,
+    check: Callable[[Checkpoint], object] = bool,
+) -> Checkpoint:
+    """Without `download`, a Hugging Face id has its weights only if they are in the cache already.
+
+    `check` may refuse such a checkpoint, before gigabytes are fetched.
+    """
     if source and hub.is_hub_id(source):
         snapshot, folder = hub.download_settings(source, revision)
-        if not (download or all((folder / name).exists() for name in weight_files(folder))):
-            return Checkpoint(source, hub.remote_spec(snapshot, folder), LazyWeights({}), folder, folder.name)
+        if not (has_weights(folder) or (download and hub.may_be_released(snapshot, folder))):
+            outline = Checkpoint(source, hub.remote_spec(snapshot, folder), LazyWeights({}), folder, folder.name)
+            if not download:
+                return outline
+            check(outline)
         hub.download_weights(snapshot, folder)
         return Checkpoint(source, *read_checkpoint(folder), folder, revision=folder.name)
     if revision:
@@ -79,7 +96,7 @@ def open_checkpoint(source: str | None, *, revision: str | None = None, download
         spec = parse_spec(PRESETS[preset])
         return Checkpoint(preset, spec, random_weights(spec))
     folder = Path(source).expanduser()
-    refuse_gguf(source, (file.name for file in folder.glob("*")) if folder.is_dir() else [source])
+    refuse_local_gguf(source)
     if folder.is_file():
         raise ModelError(f"{folder} is a file: give the folder that holds the checkpoint.")
     if not folder.is_dir():
@@ -89,7 +106,12 @@ def open_checkpoint(source: str | None, *, revision: str | None = None, download
 
 def open_vocabulary(source: str) -> Vocabulary:
     """`source` is a tokenizer.json, a folder with one, or a Hugging Face id."""
-    return read_vocabulary(hub.download_tokenizer(source) if hub.is_hub_id(source) else Path(source).expanduser())
+    if hub.is_hub_id(source):
+        return read_vocabulary(hub.download_tokenizer(source))
+    path = Path(source).expanduser()
+    if not tokenizer_file(path):
+        refuse_local_gguf(source)
+    return read_vocabulary(path)
 
 
 def own_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
@@ -99,7 +121,10 @@ def own_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
         return read_vocabulary(checkpoint.folder)
     lack = f"{checkpoint.name} has no {TOKENIZER_FILE}"
     if checkpoint.spec.vocab_size != PAPER_VOCAB_SIZE:
-        raise ModelError(f"{lack}: give --tokenizer a file, a folder or a Hugging Face id.")
+        raise ModelError(
+            f"{lack}: give --tokenizer a file, a folder or a Hugging Face id. To make one from a SentencePiece "
+            "tokenizer.model, load it with transformers' AutoTokenizer and call save_pretrained."
+        )
     try:
         return read_vocabulary(hub.download_tokenizer(PAPER_TOKENIZER))
     except ModelError as error:

@@ -1,13 +1,18 @@
-"""Reads tokenizer.json, and amends it from the files beside it as transformers does."""
+"""Reads a tokenizer's tables, and amends them from the settings beside them as transformers does."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from tierserve.errors import ModelError
+from tierserve.model.files import read_json
 
+TOKENIZER_FILE = "tokenizer.json"
+VOCAB_FILE, MERGES_FILE = "vocab.json", "merges.txt"  # the older form of a byte-level tokenizer
+TOKENIZER_FILES = (TOKENIZER_FILE, VOCAB_FILE)  # the first that a folder has is read
 WORD_MARK = "▁"
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # What a class of transformers assumes for a token that the settings do not mention.
@@ -17,32 +22,89 @@ _CLASS_TOKENS = {
     "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
     "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
 }
-# For these types of model transformers takes tokenizer.json as it is, whatever class the settings name.
-_CLASSLESS_MODELS = ("mistral", "mistral3", "ministral", "phi3")
+# For these types of model transformers overrules the class that the settings name. With none, the file stands as it is.
+_MODEL_CLASSES = dict.fromkeys(("mistral", "mistral3", "ministral", "phi3"), "") | {"qwen2": "Qwen2Tokenizer"}
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_last_parsed: dict[bytes, Tokenizer] = {}  # by the file's hash
 
 
-def read_tokenizer(file: Path, settings: Mapping[str, Any], model_type: object) -> tuple[Tokenizer, dict[str, str]]:
+def tokenizer_file(folder: Path) -> Path | None:
+    return next((folder / name for name in TOKENIZER_FILES if (folder / name).exists()), None)
+
+
+def read_tokenizer(
+    file: Path, settings: Mapping[str, Any], config: Mapping[str, Any]
+) -> tuple[Tokenizer, dict[str, str]]:
     """Also gives the tokens that have names, such as `pad_token`.
 
     `settings` are those of tokenizer_config.json, with any added_tokens.json under the key `added_tokens`.
     """
+    stated = str(settings.get("tokenizer_class") or config.get("tokenizer_class")).removesuffix("Fast")
+    kind = _MODEL_CLASSES.get(str(config.get("model_type")), stated)
+    older = file.name == VOCAB_FILE
     try:
-        tokenizer = Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+        tokenizer = _from_merges(file, kind, settings) if older else _parse(file.read_bytes())
     except Exception as error:  # the library raises no narrower class
         raise ModelError(f"Cannot read a tokenizer from {file} ({error}): give --tokenizer a sound one.") from error
-    tokenizer.no_truncation()  # a saved tokenizer may carry these, and they would change prompts in silence
-    tokenizer.no_padding()
-
-    kind = "" if model_type in _CLASSLESS_MODELS else str(settings.get("tokenizer_class")).removesuffix("Fast")
-    if kind == "LlamaTokenizer" and tokenizer.token_to_id(WORD_MARK) is not None:  # some byte-level ones claim it too
+    if kind == "LlamaTokenizer" and "ByteLevel" not in repr(tokenizer.decoder) and _has(tokenizer, WORD_MARK):
         _place_word_marks(tokenizer, settings)
-    assumed = {name: token for name, token in _CLASS_TOKENS.get(kind, {}).items() if _has(tokenizer, token)}
-    settings = {**assumed, **settings}
+    assumed = _CLASS_TOKENS.get(kind, {})
     try:
-        _add_tokens(tokenizer, settings)
+        _add_tokens(tokenizer, {**assumed, **settings})
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ModelError(f"The added tokens in the settings beside {file} are malformed ({error!r}).") from error
-    return tokenizer, {name: _content(token) for name, token in _named(settings).items()}
+    known = {name: token for name, token in assumed.items() if _has(tokenizer, token)}
+    named = {name: _content(token) for name, token in _named({**known, **settings}).items()}
+    if older and settings.get("add_bos_token") and _has(tokenizer, start := named.get("bos_token", "")):
+        frame = {"id": "start", "ids": [tokenizer.token_to_id(start)], "tokens": [start]}
+        tokenizer.post_processor = processors.TemplateProcessing(single="start $A", special_tokens=[frame])
+    return tokenizer, named
+
+
+def with_added_tokens(tokenizer: Tokenizer, tokens: Iterable[AddedToken]) -> Tokenizer:
+    """A quick copy that shares the tables and has only these added tokens. Those not in the tables get the next ids.
+
+    It neither truncates nor pads, which a saved tokenizer may ask for, and which would change prompts in silence.
+    """
+    copy = Tokenizer(tokenizer.model)
+    for part in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+        if (step := getattr(tokenizer, part)) is not None:
+            setattr(copy, part, step)
+    copy.add_tokens(list(tokens))
+    return copy
+
+
+def first_ids(tokenizer: Tokenizer, count: int | None = None) -> Tokenizer:
+    """A copy without the added tokens from the id `count` on."""
+    added = sorted(tokenizer.get_added_tokens_decoder().items())
+    return with_added_tokens(tokenizer, (token for id, token in added if count is None or id < count))
+
+
+def _parse(content: bytes) -> Tokenizer:
+    """The rungs of a ladder mostly have the same file, and at 260,000 ids it takes over a second to parse."""
+    digest = sha256(content).digest()
+    if (parsed := _last_parsed.get(digest)) is None:
+        _last_parsed.clear()
+        parsed = _last_parsed[digest] = Tokenizer.from_str(content.decode("utf-8-sig"))
+    return first_ids(parsed)
+
+
+def _from_merges(file: Path, kind: str, settings: Mapping[str, Any]) -> Tokenizer:
+    """These files do not say how a text is cut into words. That comes with the class."""
+    if kind not in ("GPT2Tokenizer", "Qwen2Tokenizer"):
+        raise ValueError(f"without {TOKENIZER_FILE}, tokenizer_class must be GPT2Tokenizer or Qwen2Tokenizer")
+    lines = file.with_name(MERGES_FILE).read_text(encoding="utf-8-sig").split("\n")
+    merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+    tokenizer = Tokenizer(models.BPE(read_json(file), merges))
+    space, qwen = bool(settings.get("add_prefix_space")), kind == "Qwen2Tokenizer"
+    steps = [pre_tokenizers.ByteLevel(add_prefix_space=space, use_regex=not qwen)]
+    if qwen:
+        tokenizer.normalizer = normalizers.NFC()
+        steps.insert(0, pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    return tokenizer
 
 
 def _place_word_marks(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """A tokenizer with its special tokens, chat templates and defaults, in the files that Hugging Face models use."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +9,13 @@ from tokenizers import Tokenizer
 
 from tierserve.errors import ModelError
 from tierserve.model.files import HUB_CONFIG_FILE, read_json
-from tierserve.model.generation import sampling_defaults, unapplied_settings
+from tierserve.model.generation import GENERATION_FILE, read_generation, sampling_defaults, unapplied_settings
 from tierserve.model.model import Vocabulary
-from tierserve.model.tokenizer import read_tokenizer
+from tierserve.model.tokenizer import TOKENIZER_FILE, first_ids, read_tokenizer, tokenizer_file
 
-TOKENIZER_FILE = "tokenizer.json"
 SETTINGS_FILE = "tokenizer_config.json"
 SPECIAL_TOKENS_FILE = "special_tokens_map.json"
 ADDED_TOKENS_FILE = "added_tokens.json"
-GENERATION_FILE = "generation_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 PROCESSOR_TEMPLATE_FILE = "chat_template.json"  # of a multimodal model
@@ -29,10 +28,10 @@ USUAL_EOS_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>")  # for a tokeniz
 
 def read_vocabulary(path: Path) -> Vocabulary:
     """`path` is a tokenizer's file or its folder. The settings are taken from beside it."""
-    file = path / TOKENIZER_FILE if path.is_dir() else path
+    file = (tokenizer_file(path) or path / TOKENIZER_FILE) if path.is_dir() else path
     folder = file.parent
-    settings, generation, config = _settings(folder), _json(folder / GENERATION_FILE), _json(folder / HUB_CONFIG_FILE)
-    tokenizer, tokens = read_tokenizer(file, settings, config.get("model_type"))
+    settings, generation, config = _settings(folder), read_generation(folder), _json(folder / HUB_CONFIG_FILE)
+    tokenizer, tokens = read_tokenizer(file, settings, config)
     templates = _templates(folder, settings)
 
     def stated(key: str) -> object:
@@ -54,6 +53,36 @@ def read_vocabulary(path: Path) -> Vocabulary:
         sampling_defaults=sampling_defaults(generation),
         unapplied_settings=unapplied_settings(generation),
     )
+
+
+def fit_to_table(vocabulary: Vocabulary, rows: int, model: str) -> Vocabulary:
+    """Drops the added tokens that have no row in the model's table, as Gemma 3 1B's image token has none.
+
+    Their spellings are then plain text, so that no prompt can have such an id.
+    """
+    if vocabulary.size <= rows:
+        return vocabulary
+    tokenizer, templates = vocabulary.tokenizer, f"{vocabulary.chat_template or ''} {vocabulary.tool_template or ''}"
+    needed = [
+        tokenizer.get_vocab_size(with_added_tokens=False) - 1,
+        *(vocabulary.start_id, *vocabulary.eos_ids, *tokenizer.encode("").ids),
+        *(id for id, token in tokenizer.get_added_tokens_decoder().items() if token.content in templates),
+    ]
+    if max(needed) >= rows:
+        raise ModelError(
+            f"The tokenizer has {vocabulary.size} ids and {model} only {rows}, so it lacks "
+            f"{tokenizer.id_to_token(max(needed))!r}: give --tokenizer the one that the model was trained with."
+        )
+    return replace(vocabulary, tokenizer=first_ids(tokenizer, rows))
+
+
+def with_defaults_of(folder: Path | None, vocabulary: Vocabulary) -> Vocabulary:
+    """How to sample is the model's to say, wherever its tokenizer came from."""
+    generation = read_generation(folder) if folder else {}
+    defaults, unapplied = sampling_defaults(generation), unapplied_settings(generation)
+    if (defaults, unapplied) == (vocabulary.sampling_defaults, vocabulary.unapplied_settings):
+        return vocabulary
+    return replace(vocabulary, sampling_defaults=defaults, unapplied_settings=unapplied)
 
 
 def vocabulary_files(vocabulary: Vocabulary) -> dict[str, str | dict[str, Any] | None]:

@@ -12,6 +12,7 @@ from tierserve.text.control import LiteralEncoder, control_tokens
 from tierserve.text.jinja import compile_template
 from tierserve.text.masking import Masks
 from tierserve.text.prompt import Prompt, readable_end
+from tierserve.text.tools.formats import format_of
 
 Objects = Sequence[Mapping[str, Any]]
 
@@ -22,7 +23,6 @@ PLAIN_TEMPLATE = (
 )
 PLAIN_STOP = "\nUser:"  # a base model would go on to write the other side's turn
 THINKING_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]")
-CALL_TAGS = ("<tool_call>", "</tool_call>")
 # Put after a message that is to be continued. The space shows whether the template trims.
 _CURSOR = "7306514928837461 "
 
@@ -76,9 +76,12 @@ class ChatEncoder:
 
     def __init__(self, template: ChatTemplate, codec: Codec, *, trust_messages: bool = False) -> None:
         self._template, self._codec = template, codec
-        tokens = {} if trust_messages else control_tokens(template.vocabulary) | codec.surplus
+        tokens = {} if trust_messages else control_tokens(template.vocabulary)
         spellings = {token.content: token.special for token in tokens.values()}
-        self._masks = Masks(spellings, [*THINKING_TAGS, *(tag for tag in CALL_TAGS if not spellings.get(tag))])
+        source = template.vocabulary.tool_template or template.source
+        # Calls are in a message's content if the template has no place for them, or if the reply was left unparsed.
+        call_tags = [tag for tag in format_of(source).markers if "tool_calls" not in source or not spellings.get(tag)]
+        self._masks = Masks(spellings, [*THINKING_TAGS, *call_tags])
         self._literal = LiteralEncoder(template.vocabulary.tokenizer, tokens)
 
     def prompt(
@@ -113,7 +116,10 @@ class ChatEncoder:
         usual = render(messages, variables, tools=tools)
         usual_ids = encode(usual)
         mask = self._masks.around(usual)
-        hidden = [mask.hide_message(message) for message in messages], mask.hide(variables), mask.hide(tools)
+        try:
+            hidden = [mask.hide_message(message) for message in messages], mask.hide(variables), mask.hide(tools)
+        except RecursionError:
+            raise InvalidRequest("The tools, calls or template variables are nested too deeply.", "messages") from None
         text = masked = usual
         if hidden != (messages, variables, tools):
             text, masked = mask.reveal(render(hidden[0], hidden[1], tools=hidden[2]))

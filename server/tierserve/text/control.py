@@ -11,6 +11,7 @@ from functools import cached_property
 from tokenizers import AddedToken, Tokenizer
 
 from tierserve.model.model import Vocabulary
+from tierserve.model.tokenizer import with_added_tokens
 
 # Many tokenizers do not mark these as special, so that they survive decoding.
 _CONTROL_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>|</?(think|tool_call|tool_response)>|<(start|end)_of_turn>")
@@ -72,9 +73,6 @@ class LiteralEncoder:
     @cached_property
     def _twin(self) -> tuple[Tokenizer, dict[int, tuple[int, ...]]]:
         """A tokenizer that knows these tokens only by secret aliases, and what its ids stand for where they differ."""
-        model = self._tokenizer.model
-        twin = Tokenizer(model)  # shares the tables
-        twin.normalizer, twin.pre_tokenizer = self._tokenizer.normalizer, self._tokenizer.pre_tokenizer
         added = {
             id: AddedToken(
                 self._alias(id) if id in self._spellings else token.content,
@@ -85,7 +83,8 @@ class LiteralEncoder:
             )
             for id, token in self._tokenizer.get_added_tokens_decoder().items()
         }
-        twin.add_tokens(list(added.values()))
+        twin = with_added_tokens(self._tokenizer, added.values())
+        model = twin.model
         # The model's own merges may arrive at a control token too. Then it is spelled letter by letter.
         originals = {
             id: tuple(piece.id for letter in spelling for piece in model.tokenize(letter))

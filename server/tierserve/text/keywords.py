@@ -7,6 +7,10 @@ ENFORCED_FORMATS = ("date-time", "date", "time", "duration", "email", "hostname"
 _ANNOTATIONS = ("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment")
 _DATA = ("const", "enum", *_ANNOTATIONS)  # their values are not schemas
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies")
+_ONLY_FOR = {
+    "array": ("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
+    "object": ("propertyNames", "dependentRequired", "dependentSchemas", "dependencies", "unevaluatedProperties"),
+}
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-VERSION[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 
 
@@ -19,6 +23,8 @@ def drop_idle_keywords(schema: object) -> None:
             pending += node
         elif isinstance(node, dict):
             _spell_out_uuid(node)
+            if isinstance(options := node.get("anyOf"), list):  # zod writes an optional value with one that never fits
+                node["anyOf"] = [option for option in options if option != {"not": {}}] or options
             for keyword in [keyword for keyword in node if _is_idle(keyword, node)]:
                 del node[keyword]
             for keyword, value in node.items():
@@ -33,15 +39,27 @@ def _spell_out_uuid(schema: dict[str, Any]) -> None:
 
 
 def _is_idle(keyword: str, schema: dict[str, Any]) -> bool:
-    value = schema[keyword]
+    value, types = schema[keyword], schema.get("type")
+    if any(keyword in _ONLY_FOR[kind] and isinstance(types, str | list) and kind not in types for kind in _ONLY_FOR):
+        return True
+    closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
+    names = schema.get("properties", {})
     match keyword:
+        case "$dynamicAnchor" | "$recursiveAnchor":  # a reference to one is still refused
+            return True
         case "format":  # by the standard, an annotation
             return isinstance(value, str) and value not in ENFORCED_FORMATS
         case "propertyNames":
-            return _allows_all(value, type="string", minLength=0)
-        case "unevaluatedProperties" | "unevaluatedItems":
-            return _allows_all(value)
-        case "uniqueItems" | "not":
+            return _allows_all(value, type=("string", ["string"]), minLength=(0,), pattern=("", ".*", "^"))
+        case "maxProperties":
+            return closed and isinstance(names, dict) and type(value) is int and value >= len(names)
+        case "unevaluatedProperties":
+            return _allows_all(value) or "additionalProperties" in schema
+        case "unevaluatedItems":
+            return _allows_all(value) or isinstance(schema.get("items"), dict | bool)
+        case "uniqueItems":
+            return value is False or schema.get("maxItems") in (0, 1)
+        case "not":
             return value is False
         case "dependentRequired" | "dependentSchemas" | "dependencies":
             return isinstance(value, dict) and all(each == [] or _allows_all(each) for each in value.values())
@@ -52,9 +70,9 @@ def _is_idle(keyword: str, schema: dict[str, Any]) -> bool:
     return False
 
 
-def _allows_all(schema: object, **given: object) -> bool:
-    """Whether a schema asks no more than is `given` anyway."""
+def _allows_all(schema: object, **idle: tuple[object, ...]) -> bool:
+    """Whether a schema has only annotations, and keywords with one of their `idle` values."""
     if not isinstance(schema, dict):
         return schema is True
     asked = (keyword for keyword in schema if not (keyword == "format" and _is_idle(keyword, schema)))
-    return all(keyword in _ANNOTATIONS or (keyword, schema[keyword]) in given.items() for keyword in asked)
+    return all(keyword in _ANNOTATIONS or schema[keyword] in idle.get(keyword, ()) for keyword in asked)

@@ -47,7 +47,7 @@ class Mask:
             return value
         if isinstance(value, Mapping):
             return {self.hide(key): self.hide(item) for key, item in value.items()}
-        return type(value)(map(self.hide, value)) if isinstance(value, list | tuple) else value
+        return list(map(self.hide, value)) if isinstance(value, list | tuple) else value
 
     def hide_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
         """An assistant keeps the tags that the model itself writes inside a turn."""
