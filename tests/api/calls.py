@@ -7,9 +7,12 @@ from contextlib import contextmanager
 from tests.serving import SHELL, serving
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 TIERS = ["low", "medium", "high", "extra", "max"]
 VOCAB_SIZE, CONTEXT, END_OF_TEXT = 272, 256, 256  # the golden supernet's; its ids below 256 are bytes
 HELLO = [{"role": "user", "content": "Hello"}]
+CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
+WEATHER = {"name": "weather", "description": "Today's weather", "parameters": CITY}
 
 
 def scripted_server(*flags, model=SHELL, **options):
@@ -38,6 +41,15 @@ def events(text):
     assert (done, rest) == ("data: [DONE]", "")
     assert all(chunk.startswith("data: {") and "\n" not in chunk for chunk in chunks)
     return [strict_json(chunk.removeprefix("data: ")) for chunk in chunks]
+
+
+def named_events(text):
+    """Of Responses and Messages, where an event's name is its type."""
+    *chunks, rest = text.split("\n\n")
+    names, data = zip(*(chunk.split("\n") for chunk in chunks), strict=True)
+    parsed = [strict_json(line.removeprefix("data: ")) for line in data]
+    assert (rest, list(names)) == ("", [f"event: {event['type']}" for event in parsed])
+    return parsed
 
 
 def stream(server, route=COMPLETIONS, **body):

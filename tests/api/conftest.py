@@ -1,6 +1,7 @@
 import pytest
 
 from tests.api.calls import scripted_server
+from tests.puppet import puppet_server
 from tests.serving import SHELL, serving
 
 
@@ -21,4 +22,10 @@ def cramped():
 @pytest.fixture(scope="session")
 def scripted():
     with scripted_server("--engine-timeout", 600) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def puppet():
+    with puppet_server("--step-ms", 0.05) as server:
         yield server

@@ -8,6 +8,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from tierserve import __version__
 from tierserve.api import pages, unknown_fields
+from tierserve.api.anthropic import routes as anthropic
 from tierserve.api.errors import ApiError
 from tierserve.api.gate import Gate
 from tierserve.api.openai import routes as openai
@@ -28,8 +29,8 @@ def create_app(service: Service) -> FastAPI:
         exception_handlers={HTTPException: _no_such_route},
     )
     app.state.service = service
-    app.state.bodies = (*openai.BODIES, *tokenizing.BODIES)
-    for routes in (openai, catalog, tokenizing, pages):
+    app.state.bodies = (*openai.BODIES, *anthropic.BODIES, *tokenizing.BODIES)
+    for routes in (openai, anthropic, catalog, tokenizing, pages):
         app.include_router(routes.router)
     app.add_middleware(Gate, service)
     if origins := service.settings.cors_origins:  # outside the gate, since a browser's preflight carries no key

@@ -157,6 +157,11 @@ class Conversation(Fields):
                 raise InvalidRequest(f"{problem}: send the assistant's call before its result.", "messages")
         return [message.turn() for message in self.messages]
 
+    def check_length(self, most: int) -> None:
+        """Bounds the work of tokenizing it whole."""
+        if (length := len(self.model_dump_json(include={"messages", "tools"}, exclude_defaults=True))) > most:
+            raise InvalidRequest(f"The conversation has {length} characters; the limit is {most}.", "messages")
+
     @property
     def starts_turn(self) -> bool:
         """Whether the prompt ends with the start of a new assistant turn."""

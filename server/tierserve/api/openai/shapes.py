@@ -1,8 +1,8 @@
 """The shapes of OpenAI's responses, for the OpenAPI document."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from tierserve.api.openapi import Routing, Shape
 
@@ -98,3 +98,46 @@ class Completion(Generated):
 class ChatCompletion(Generated):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
+
+
+class OutputPart(Shape):
+    model_config = ConfigDict(extra="allow")
+
+    type: Literal["output_text", "reasoning_text"]
+    text: str
+
+
+class OutputItem(Shape):
+    type: Literal["reasoning", "message", "function_call"]
+    id: str
+    status: Literal["completed", "incomplete"]
+    role: Literal["assistant"] | None = None
+    content: list[OutputPart] | None = None
+    summary: list[Any] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+
+
+class ResponseUsage(Shape):
+    input_tokens: int
+    input_tokens_details: dict[str, int]
+    output_tokens: int
+    output_tokens_details: CompletionDetails
+    total_tokens: int
+
+
+class Response(Shape):
+    """It also repeats the request's settings."""
+
+    model_config = ConfigDict(extra="allow")
+
+    id: str
+    object: Literal["response"]
+    created_at: int
+    status: Literal["completed", "incomplete"]
+    model: str
+    output: list[OutputItem]
+    usage: ResponseUsage
+    tier: str
+    routing: Routing

@@ -1,5 +1,6 @@
 """The routes that say what is served and how it is doing. None of them waits for the engine."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -66,7 +67,9 @@ async def tiers(request: Request) -> Response:
 async def models(request: Request) -> Response:
     """The model, and NAME:TIER for each of its tiers."""
     loaded = service_of(request).running()
-    return JSONResponse({"object": "list", "data": [_card(loaded, name) for name in loaded.planner.served.model_names]})
+    names = loaded.planner.served.model_names
+    page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+    return JSONResponse({"object": "list", "data": [_card(loaded, name) for name in names], **page})
 
 
 @router.get("/v1/models/{name:path}", **operation(ModelCard))
@@ -77,5 +80,7 @@ async def model(request: Request, name: str) -> Response:
 
 
 def _card(loaded: Loaded, name: str) -> dict[str, Any]:
-    context = loaded.model.lineup.seq_len
-    return {"id": name, "object": "model", "created": loaded.since, "owned_by": "tierserve", "max_model_len": context}
+    """It has OpenAI's fields and Anthropic's, whose SDKs share this route."""
+    context, created = loaded.model.lineup.seq_len, datetime.fromtimestamp(loaded.since, UTC).isoformat()
+    card = {"id": name, "object": "model", "created": loaded.since, "owned_by": "tierserve", "max_model_len": context}
+    return card | {"type": "model", "display_name": name, "created_at": created, "lifecycle": "active"}

@@ -65,11 +65,11 @@ def _tokenize(planner: Planner, body: TokenizeRequest) -> Json:
     planner.served.tier_in(body.model)
     if bool(body.messages) == (body.prompt is not None):
         raise InvalidRequest("Give either prompt or messages.", "prompt")
-    length = len(body.prompt or "") + sum(len(turn["content"]) for turn in body.turns())
-    if length > MAX_TOKENIZE_LENGTH:
-        raise InvalidRequest(f"The prompt has {length} characters; the limit is {MAX_TOKENIZE_LENGTH}.", "prompt")
     if body.prompt is None:
+        body.check_length(MAX_TOKENIZE_LENGTH)
         ids = planner.prompter.encode(body, special=bool(body.add_special_tokens)).ids
+    elif (length := len(body.prompt)) > MAX_TOKENIZE_LENGTH:
+        raise InvalidRequest(f"The prompt has {length} characters; the limit is {MAX_TOKENIZE_LENGTH}.", "prompt")
     else:
         ids = planner.codec.encode(body.prompt, special=body.add_special_tokens is not False)
     names = list(map(planner.model.vocabulary.tokenizer.id_to_token, ids)) if body.return_token_strs else None
