@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from tests.backends.contract import GOLDEN
-from tests.folders import gemma, write_json
+from tests.folders import gemma, qwen_without_tokenizer_json, write_json
 from tests.ladders import write_llama
 from tests.model.support import copy_golden
 from tierserve.errors import ModelError
@@ -114,3 +114,13 @@ def test_malformed_added_tokens_are_named(folder, added):
 def test_a_multimodal_folder_gives_its_template_and_end_tokens(folder):
     vocabulary = read(folder, chat_template={"chat_template": "of images"}, config={"text_config": {"eos_token_id": 9}})
     assert (vocabulary.chat_template, vocabulary.eos_ids) == ("of images", (9, 256))
+
+
+def test_merges_are_read_however_an_editor_saved_them_but_not_if_they_are_lost(tmp_path):
+    merges, clean = tmp_path / "merges.txt", read_vocabulary(qwen_without_tokenizer_json(tmp_path)).tokenizer
+    merges.write_bytes(b"\xef\xbb\xbf" + merges.read_bytes().replace(b"\n", b" \r\n") + b" \r\n")
+    assert read_vocabulary(tmp_path).tokenizer.to_str() == clean.to_str()
+    for content in ("", "a b\nc"):
+        merges.write_text(content)
+        with pytest.raises(ModelError, match="lines of two tokens"):
+            read_vocabulary(tmp_path)

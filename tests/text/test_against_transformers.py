@@ -14,7 +14,7 @@ from tierserve.text.codec import Codec
 from tierserve.text.control import control_tokens
 
 WORDS = ["the", "tea", "café", "東京", "😀", "what's", "e\u0301", "\U00020000", " ", "  ", "\n"]
-WORDS += ["<b>", "</b>", "a<b", "[x]", "<", ">", "|", "<|", "|>", "<table>", "{{"]
+WORDS += ["<b>", "</b>", "a<b", "[x]", "<", ">", "|", "<|", "|>", "<table>", "<code>", "{{"]
 TOOL = {"type": "function", "function": {"name": "brew", "description": "Makes <b>tea</b>.", "parameters": {}}}
 
 

@@ -24,7 +24,7 @@ def spellings(vocabulary: Vocabulary) -> tuple[bytes, ...]:
         ids = range(start, min(start + _BATCH, vocabulary.size))
         texts = tokenizer.decode_batch([(*anchor, id) for id in ids], skip_special_tokens=False)
         spelled += [
-            _fragment(tokenizer.id_to_token(id), text[skip:]) if "\ufffd" in text else text[skip:].encode()
+            _fragment(tokenizer.id_to_token(id) or "", text[skip:]) if "\ufffd" in text else text[skip:].encode()
             for id, text in zip(ids, texts, strict=True)
         ]
     return tuple(spelled)

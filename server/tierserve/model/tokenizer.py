@@ -96,10 +96,12 @@ def _from_merges(file: Path, kind: str, settings: Mapping[str, Any]) -> Tokenize
     if kind not in ("GPT2Tokenizer", "Qwen2Tokenizer"):
         raise ValueError(f"without {TOKENIZER_FILE}, tokenizer_class must be GPT2Tokenizer or Qwen2Tokenizer")
     lines = file.with_name(MERGES_FILE).read_text(encoding="utf-8-sig").split("\n")
-    merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
-    tokenizer = Tokenizer(models.BPE(read_json(file), merges))
+    pairs = [line.split() for line in lines if line.strip() and not line.startswith("#version")]
+    if set(map(len, pairs)) != {2}:
+        raise ValueError(f"{MERGES_FILE} needs lines of two tokens")
+    tokenizer = Tokenizer(models.BPE(read_json(file), [(left, right) for left, right in pairs]))
     space, qwen = bool(settings.get("add_prefix_space")), kind == "Qwen2Tokenizer"
-    steps = [pre_tokenizers.ByteLevel(add_prefix_space=space, use_regex=not qwen)]
+    steps: list[pre_tokenizers.PreTokenizer] = [pre_tokenizers.ByteLevel(add_prefix_space=space, use_regex=not qwen)]
     if qwen:
         tokenizer.normalizer = normalizers.NFC()
         steps.insert(0, pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated"))

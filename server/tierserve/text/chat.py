@@ -47,10 +47,8 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         now: datetime | None = None,
-        reply: bool | None = None,
     ) -> str:
         """The text ends where the assistant's turn begins, or with `continue_final_message` inside the last message."""
-        add_generation_prompt = add_generation_prompt if reply is None else reply
         turns = [_turn(message) for message in messages]
         if continue_final_message:
             _check_continuable(turns, add_generation_prompt)

@@ -15,6 +15,7 @@ from tierserve.model.tokenizer import with_added_tokens
 
 # Many tokenizers do not mark these as special, so that they survive decoding.
 _CONTROL_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>|</?(think|tool_call|tool_response)>|<(start|end)_of_turn>")
+_HTML = ("<code>", "</code>")  # SmolLM3's template names these too, but in a message they are far more often markup
 
 
 def control_tokens(vocabulary: Vocabulary) -> dict[int, AddedToken]:
@@ -26,7 +27,7 @@ def control_tokens(vocabulary: Vocabulary) -> dict[int, AddedToken]:
         if token.special
         or id in vocabulary.eos_ids
         or _CONTROL_SHAPE.fullmatch(token.content)
-        or (token.content[0] in "<[" and token.content in templates)
+        or (token.content[0] in "<[" and token.content in templates and token.content not in _HTML)
     }
 
 
@@ -71,7 +72,7 @@ class LiteralEncoder:
         return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
 
     @cached_property
-    def _twin(self) -> tuple[Tokenizer, dict[int, tuple[int, ...]]]:
+    def _twin(self) -> tuple[Tokenizer, dict[int | None, tuple[int, ...]]]:
         """A tokenizer that knows these tokens only by secret aliases, and what its ids stand for where they differ."""
         added = {
             id: AddedToken(
