@@ -43,7 +43,7 @@ def test_tools_calls_and_results_reach_the_model(family, mode):
     assert ("Tells the weather." in prompt) == (mode == "auto")
     places = [prompt.index(part) for part in ("Question", '{"city": "Oslo"}', "Rain", "Noon", "Thanks")]
     assert places == sorted(places)
-    assert prompt.rindex("clock") > places[1]
+    assert places[1] < prompt.index("clock", places[1]) < places[3]
     assert repr(HISTORY) == before
 
 
@@ -65,7 +65,7 @@ def test_the_plain_format_is_as_documented():
     assert [message["content"] for message in rest] == [
         "Question",
         speaker("smollm2").two_calls(),
-        "<tool_response>\nRain\n</tool_response>\n<tool_response>\nNoon\n</tool_response>\nThanks",
+        "The tool weather returned: Rain\n\nThe tool clock returned: Noon\n\nThanks",
     ]
 
 

@@ -5,7 +5,8 @@
     prompt = ...  # the template, rendered with those three
     reply = replies.reply(wishes, prompt.ids)
     request = Request(..., sampling=Sampling(..., grammar=reply.grammar), thinking=reply.thinking)
-    answer = Answer(request, prompt, reply.spellings(skip_special_tokens), stops, reply.parser(request), reply.drops_space)
+    spellings = reply.spellings(skip_special_tokens)
+    answer = Answer(request, prompt, spellings, stops, reply.parser(request), reply.drops_space)
 
 A completion has no template, and needs only `replies.grammar(format)`.
 """

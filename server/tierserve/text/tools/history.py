@@ -18,9 +18,9 @@ You can call these tools:
 
 To call tools, reply in exactly this form, with one entry for each call:
 <tool_call>[{{"name": "tool_name", "arguments": {{"argument": "value"}}}}]</tool_call>
-Each result comes back inside <tool_response> tags. Once you have the results, or if no tool is needed, \
-answer in plain words."""
-RESULT = "<tool_response>\n{}\n</tool_response>"
+Once you have the results, or if no tool is needed, answer in plain words."""
+# Results have no tag of their own, because a small model that is shown a second tag writes its calls in that one.
+RESULT = "The tool {name} returned: {content}"
 
 
 class Conversation(NamedTuple):
@@ -74,7 +74,9 @@ def _in_order(messages: list[Message]) -> list[Message]:
     """Results that stand together go in the order of their calls, since most templates show no ids."""
     ordered, places, place = list[Message](), dict[str, int](), count()
     for results, group in groupby(messages, lambda message: message["role"] == "tool"):
-        run = sorted(group, key=lambda result: places[result["tool_call_id"]]) if results else list(group)
+        run = list(group)
+        if results:
+            run.sort(key=lambda result: places[result["tool_call_id"]])
         places |= {call.id: next(place) for message in run for call in message.get("tool_calls", ())}
         ordered += run
     return ordered
@@ -136,9 +138,9 @@ def _results_as_text(messages: list[Message]) -> list[Message]:
     turns, after_result = list[Message](), False
     for message in messages:
         result = message["role"] == "tool"
-        turn = {"role": "user", "content": RESULT.format(message["content"])} if result else message
+        turn = {"role": "user", "content": RESULT.format_map(message)} if result else message
         if (result or after_result) and turn["role"] == turns[-1]["role"] == "user":
-            turns[-1]["content"] += "\n" + turn["content"]
+            turns[-1]["content"] += "\n\n" + turn["content"]
         else:
             turns.append(turn)
         after_result = result
