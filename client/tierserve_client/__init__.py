@@ -12,7 +12,7 @@ from tierserve_client._errors import (
     Unauthorized,
 )
 from tierserve_client._options import Options
-from tierserve_client._results import Choice, Chunk, Completion, Routing, Segment, Tier, Usage
+from tierserve_client._results import Choice, Chunk, Completion, Routing, Segment, Tier, ToolCall, ToolCallDelta, Usage
 from tierserve_client._stream import AsyncStream, Stream
 
 __all__ = [
@@ -34,6 +34,8 @@ __all__ = [
     "Tier",
     "TierserveError",
     "TimedOut",
+    "ToolCall",
+    "ToolCallDelta",
     "Unauthorized",
     "Usage",
 ]

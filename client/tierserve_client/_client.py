@@ -66,7 +66,7 @@ class Client(_Base[httpx.Client]):
         return self._fetch(_call.completion(prompt, options))
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
-        """Answers messages such as `[{"role": "user", "content": "Hello"}]`."""
+        """Answers messages such as `[{"role": "user", "content": "Hello"}]`, in text or by calling `tools`."""
         return self._fetch(_call.chat(messages, options))
 
     def stream(self, prompt: Prompt | None = None, **options: Unpack[Options]) -> AbstractContextManager[Stream]:

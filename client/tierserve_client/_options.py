@@ -44,11 +44,23 @@ class Options(TypedDict, total=False):
     return_token_ids: bool | None
     cache_salt: str | None
     truncate_prompt_tokens: int | None
+    structured_outputs: Mapping[str, Any] | None
+    suffix: str | None  # for completions
+
+    # For chat
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: Literal["auto", "required", "none"] | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    thinking_token_budget: int | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
+
     extra_body: Mapping[str, Any] | None  # any other field, sent as it is
 
 
 def request_body(options: Options, **content: Any) -> dict[str, Any]:
-    """A server ignores fields that it does not know, so a misspelt budget is caught here."""
+    """A server accepts fields that it does not know, so a misspelt budget is caught here."""
     for name in options.keys() - Options.__optional_keys__:
         close = get_close_matches(name, Options.__optional_keys__, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else "Pass other fields in `extra_body`."

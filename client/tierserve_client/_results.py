@@ -1,5 +1,6 @@
 """What calls return. Fields that a newer server adds are ignored here, and kept in `raw`."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,6 +36,7 @@ class Routing:
     elapsed_ms: float
     budget_met: bool | None  # None with no budget
     segments: tuple[Segment, ...]
+    thinking_cut: str | None = None  # deadline or length, if the server closed the reasoning early
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,28 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON text, which is unfinished if the answer was cut off in the call
+
+    def result_message(self, result: object) -> dict[str, Any]:
+        """The message that tells the model what the tool returned. Anything but text is sent as JSON."""
+        content = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+        return {"role": "tool", "tool_call_id": self.id, "content": content}
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """A piece of a streamed call. The first has `id` and `name`, and the pieces of `arguments` join to the whole."""
+
+    index: int  # of the call
+    id: str | None
+    name: str | None
+    arguments: str
 
 
 @dataclass(frozen=True)
@@ -53,11 +77,23 @@ class Choice:
     token_ids: list[int] | None  # these three come only when asked for
     logprobs: Json | None  # in OpenAI's shape for the route
     tier_logprobs: Mapping[str, list[float | None]] | None
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as the next message of the conversation."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        extras = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {name: value for name, value in extras.items() if value}
 
 
 @dataclass(frozen=True)
 class Completion:
-    """A whole answer, from either route. `text`, `finish_reason` and `routing` are those of its first choice."""
+    """A whole answer, from either route. Its properties are those of its first choice."""
 
     id: str
     model: str
@@ -69,6 +105,18 @@ class Completion:
     @property
     def text(self) -> str:
         return self.choices[0].text
+
+    @property
+    def reasoning(self) -> str:
+        return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        return self.choices[0].tool_calls
+
+    @property
+    def message(self) -> dict[str, Any]:
+        return self.choices[0].message
 
     @property
     def finish_reason(self) -> str:
@@ -89,6 +137,8 @@ class Chunk:
     finish_reason: str | None
     routing: Routing | None
     raw: Json = field(repr=False, compare=False)
+    reasoning: str = ""
+    tool_call_deltas: tuple[ToolCallDelta, ...] = ()
 
 
 def parse_tiers(data: Json) -> list[Tier]:
@@ -103,12 +153,14 @@ def parse_completion(data: Json) -> Completion:
     choices = (
         Choice(
             choice["index"],
-            choice_text(choice),
+            _text(choice),
             choice["finish_reason"],
             _routing(choice["routing"]),
             choice.get("token_ids"),
             choice.get("logprobs"),
             choice.get("tier_logprobs"),
+            _message(choice).get("reasoning_content") or "",
+            tuple(map(_tool_call, _message(choice).get("tool_calls") or ())),
         )
         for choice in data["choices"]
     )
@@ -123,14 +175,36 @@ def parse_completion(data: Json) -> Completion:
 
 
 def parse_chunk(data: Json, choice: Json) -> Chunk:
-    routing = _routing(choice["routing"]) if choice.get("routing") else None
-    return Chunk(choice["index"], choice_text(choice), data["tier"], choice.get("finish_reason"), routing, data)
+    return Chunk(
+        choice["index"],
+        _text(choice),
+        data["tier"],
+        choice.get("finish_reason"),
+        _routing(choice["routing"]) if choice.get("routing") else None,
+        data,
+        _message(choice).get("reasoning_content") or "",
+        tuple(map(_tool_call_delta, _message(choice).get("tool_calls") or ())),
+    )
 
 
-def choice_text(choice: Json) -> str:
-    return choice.get("text") or (choice.get("message") or choice.get("delta") or {}).get("content") or ""
+def _message(choice: Json) -> Json:
+    return choice.get("message") or choice.get("delta") or {}
+
+
+def _text(choice: Json) -> str:
+    return choice.get("text") or _message(choice).get("content") or ""
+
+
+def _tool_call(data: Json) -> ToolCall:
+    return ToolCall(data["id"], data["function"]["name"], data["function"]["arguments"])
+
+
+def _tool_call_delta(data: Json) -> ToolCallDelta:
+    function = data.get("function") or {}
+    return ToolCallDelta(data["index"], data.get("id"), function.get("name"), function.get("arguments") or "")
 
 
 def _routing(data: Json) -> Routing:
     segments = tuple(Segment(segment["tier"], segment["tokens"]) for segment in data["segments"])
-    return Routing(data["reason"], data["predicted_ms"], data["elapsed_ms"], data.get("budget_met"), segments)
+    times = data["predicted_ms"], data["elapsed_ms"]
+    return Routing(data["reason"], *times, data.get("budget_met"), segments, data.get("thinking_cut"))

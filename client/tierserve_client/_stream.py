@@ -7,7 +7,7 @@ from typing import Any
 import httpx
 
 from tierserve_client._errors import ConnectionFailed, TierserveError, connection_errors, reply_errors, response_error
-from tierserve_client._results import Chunk, Completion, Json, choice_text, parse_chunk, parse_completion
+from tierserve_client._results import Chunk, Completion, Json, parse_chunk, parse_completion
 
 
 class _Decoder:
@@ -32,11 +32,12 @@ class _Decoder:
             event = self._last = json.loads(data)
             if event.get("error"):
                 raise response_error(self._response, event["error"])
-            for choice in event["choices"]:
-                whole = self._choices.setdefault(choice["index"], {"text": ""})
-                whole["text"] += choice_text(choice)
+            chunks = [parse_chunk(event, choice) for choice in event["choices"]]
+            for choice, chunk in zip(event["choices"], chunks, strict=True):
+                whole = self._choices.setdefault(chunk.index, {"text": ""})
+                _join(whole, chunk)
                 _extend(whole, {key: value for key, value in choice.items() if key not in ("text", "delta")})
-            return [parse_chunk(event, choice) for choice in event["choices"]]
+            return chunks
 
     def end(self) -> None:
         if not self._done:
@@ -54,6 +55,20 @@ class _Decoder:
                     for row in scores.values():
                         row += [None] * (most - len(row))
             return parse_completion({**self._last, "choices": choices})
+
+
+def _join(whole: dict[str, Any], chunk: Chunk) -> None:
+    """Adds what the model wrote in a chunk, in the shape of a whole reply."""
+    whole["text"] += chunk.text
+    if not (chunk.reasoning or chunk.tool_call_deltas):
+        return
+    message = whole.setdefault("message", {"reasoning_content": "", "tool_calls": []})
+    message["reasoning_content"] += chunk.reasoning
+    calls = message["tool_calls"]
+    for delta in chunk.tool_call_deltas:
+        if delta.index == len(calls):
+            calls.append({"id": delta.id, "type": "function", "function": {"name": delta.name, "arguments": ""}})
+        calls[delta.index]["function"]["arguments"] += delta.arguments
 
 
 def _extend(whole: dict[str, Any], part: Json) -> None:

@@ -157,3 +157,9 @@ def test_scores_stay_aligned_when_a_stream_moves_down(complete):
     first, last = {"tier_logprobs": {"low": [-1], "max": [-2]}}, {**LAST, "tier_logprobs": {"low": [-3]}}
     answer = complete(events(message(first), message(last)), stream=True)
     assert answer.choices[0].tier_logprobs == {"low": [-1, -3], "max": [-2, None]}
+
+
+def test_the_report_says_why_the_thinking_was_closed(complete):
+    last = {**LAST, "routing": {**ROUTING, "thinking_cut": "deadline"}}
+    assert complete(events(message(last)), stream=True).routing.thinking_cut == "deadline"
+    assert complete(ANSWER).routing.thinking_cut is None

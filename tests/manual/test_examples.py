@@ -13,6 +13,7 @@ PAGES = "".join(
 )
 BLOCKS = re.findall(r"```(python|sh)\n(.*?)```", PAGES, re.S)
 EXAMPLES = [(language, code) for language, code in BLOCKS if "127.0.0.1" in code or "tierserve.LLM" in code]
+EXAMPLES = [example for example in EXAMPLES if "def weather" not in example[1]]  # client/test_agents.py runs those
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,7 @@
 """The playground in headless Chromium, with a chat model whose words each test chooses."""
 
+import json
+
 import pytest
 from playwright.sync_api import expect
 
@@ -57,6 +59,24 @@ def test_reasoning_is_apart_and_each_stretch_names_its_tier(page, model):
     assert names == ['"max"', '"low"']
     say(page, "Sure?")
     assert "[assistant] It is four.\n" in model.prompts()[1] and "Two and two" not in model.prompts()[1]
+
+
+def test_reasoning_leaves_room_for_an_answer_and_can_be_turned_off(page, model):
+    """Only timing decides when a real deadline closes the thinking, so that reply is written out."""
+    model.will_say("Four.")
+    page.fill("#length", "40")
+    bodies = sent(page, "/v1/chat/completions")
+    page.select_option("#reasoning", "off")
+    say(page, "Add them.")
+    assert model.prompts() == ["[user] Add them.\n[assistant] <think></think>"]
+    routing = {"elapsed_ms": 9, "budget_met": True, "segments": [], "thinking_cut": "deadline"}
+    choice = {"delta": {"reasoning_content": "Two and", "content": "Four."}, "routing": routing}
+    event = f"data: {json.dumps({'tier': 'max', 'choices': [choice]})}\n\n"
+    page.route("**/v1/chat/completions", lambda route: route.fulfill(body=event))
+    page.select_option("#reasoning", "on")
+    say(page, "Sure?")
+    expect(page.locator("#turns .remark")).to_contain_text("to leave time for the answer")
+    assert [body["thinking_token_budget"] for body in bodies] == [0, 20]
 
 
 def test_markup_from_either_side_stays_text(page, model):

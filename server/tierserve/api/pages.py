@@ -8,6 +8,7 @@ from fastapi.responses import JSONResponse
 
 from tierserve.api.openapi import describe
 from tierserve.api.service import service_of
+from tierserve.text.chat import THINKING_TAGS
 
 router = APIRouter(include_in_schema=False)
 
@@ -44,7 +45,8 @@ async def playground_file(name: str) -> Response:
 async def playground_facts(request: Request) -> Response:
     """What the page cannot learn from the API, which gives a base model a chat template too."""
     template = service_of(request).running().model.vocabulary.chat_template or ""
-    return JSONResponse({"chat": "role" in template})  # the trainer's template only joins the messages' texts
+    chat = "role" in template  # the trainer's template only joins the messages' texts
+    return JSONResponse({"chat": chat, "reasons": any(tag in template for tag in THINKING_TAGS)})
 
 
 @router.get("/docs")

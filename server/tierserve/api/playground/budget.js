@@ -41,7 +41,7 @@ export function fitBudget(tiers) {
   const tokens = Math.max(answerLength() || 1, 1);
   const [low, top] = [tiers[0], tiers.at(-1)];
   const [fast, slow] = [forecastMs(low, tokens), forecastMs(top, tokens)];
-  const times = low === top ? `${rounded(slow)} ms` : `${rounded(fast)} ms at ${low.name}, ${rounded(slow)} ms at ${top.name}`;
+  const times = low === top ? `${rounded(slow)} ms` : `${rounded(fast)}\u00a0ms at ${low.name}, ${rounded(slow)}\u00a0ms at ${top.name}`;
   byId("budget-hint").textContent = `Forecast for ${rounded(tokens)} tokens: ${times}`;
   const suggested = Math.max(SLACK * slow, SHORTEST_SUGGESTION_MS);
   const close = Math.abs(Math.log(field.valueAsNumber / suggested)) < Math.log(DRIFT);

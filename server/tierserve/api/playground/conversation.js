@@ -23,7 +23,7 @@ function keepingUp(grow) {
 function tally(mix, time) {
   const shares = element("div", "stack for-several", ...mix.map(({ tier, share }) => sized(tinted(element("div"), tier), share)));
   const counts = mix.map(({ tier, tokens }) =>
-    tinted(element("li", "", element("span", "for-several", `${tier.name}: `), `${tokens} tokens`), tier),
+    tinted(element("li", "", element("span", "for-several", `${tier.name}: `), `${rounded(tokens)} ${tokens === 1 ? "token" : "tokens"}`), tier),
   );
   return element("div", "tally", shares, element("ul", "legend", ...counts), time);
 }

@@ -5,6 +5,10 @@ import { element, tinted } from "./dom.js";
 import { forecastMs } from "./tiers.js";
 
 const SHOWN_CHARACTERS = 60;
+const THINKING_CUTS = {
+  deadline: "The reasoning was closed early, to leave time for the answer.",
+  length: "The reasoning was closed early, to leave tokens for the answer.",
+};
 
 // The end of the prompt, to stand before the text that continues it.
 function leadIn(prompt) {
@@ -35,6 +39,7 @@ export async function writeReply(target, { body, limit }, tiers, signal, onGrowt
   try {
     const expectedMs = forecastMs(tiers.at(-1), body.max_tokens);
     const { finish_reason, routing } = await fetchAnswer(body, expectedMs, signal, (...piece) => onGrowth(() => add(...piece)));
+    if (routing.thinking_cut && !thoughts.hidden) remark(THINKING_CUTS[routing.thinking_cut]);
     if (finish_reason === "length") remark(`Cut off at ${limit}.`);
     else if (!answerIn(target)) remark("The model ended without a word.");
     return routing;

@@ -18,9 +18,9 @@ async function describe(signal) {
   const { backend, dtype, tiers } = await fetchTiers(signal);
   const context = model.max_model_len;
   const identity = JSON.stringify([model.id, context, tiers.map((tier) => [tier.name, tier.model, tier.dtype, tier.parameters])]);
-  const { chat } = identity === known?.identity ? known : await fetchJson("playground.json", undefined, signal);
+  const { chat, reasons } = identity === known?.identity ? known : await fetchJson("playground.json", undefined, signal);
   const title = `${model.id} · ${backend} · ${isLadder(tiers) ? `a ladder of ${tiers.length}` : dtype}`;
-  return { identity, started: model.created, title, tiers, context, chat };
+  return { identity, started: model.created, title, tiers, context, chat, reasons };
 }
 
 function showTrouble({ code, message }) {

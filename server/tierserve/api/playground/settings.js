@@ -7,14 +7,18 @@ const DEFAULTS = {
   chat: { prompt: "Why is the sky blue? Answer in two sentences.", tokens: 256 },
   text: { prompt: "Once upon a time, a little fox found", tokens: 80 },
 };
+const THINKING_SHARE = 0.5; // of an answer's tokens, or a model that reasons could use them all and never answer
 
-const [mode, length, prompt] = ["mode", "length", "prompt"].map(byId);
+const [mode, length, prompt, reasoning] = ["mode", "length", "prompt", "reasoning"].map(byId);
 
 export const isChat = () => mode.value === "chat";
 
+const canReason = () => isChat() && !reasoning.parentElement.hidden;
+
 export const answerLength = () => Math.min(length.valueAsNumber, length.max || Infinity);
 
-export function fitSettings({ chat, context }) {
+export function fitSettings({ chat, reasons, context }) {
+  reasoning.parentElement.hidden = !reasons;
   mode.value = chat ? "chat" : "text";
   length.max = context - 1; // a prompt has at least one token
   if (length.valueAsNumber > length.max) length.value = length.max;
@@ -25,7 +29,8 @@ export function fitSettings({ chat, context }) {
 export function applyMode() {
   const defaults = DEFAULTS[mode.value];
   prompt.defaultValue = defaults.prompt;
-  length.defaultValue = Math.min(defaults.tokens, Math.ceil(length.max / 2) || Infinity);
+  const tokens = canReason() ? defaults.tokens / (1 - THINKING_SHARE) : defaults.tokens;
+  length.defaultValue = Math.min(tokens, Math.ceil(length.max / 2) || Infinity);
   if (document.body.dataset.mode === mode.value) return;
   document.body.dataset.mode = mode.value;
   byId("panels")[isChat() ? "append" : "prepend"](byId("compare"));
@@ -35,6 +40,7 @@ export function applyMode() {
 // `limit` names what will cut it off, should it run that far.
 export async function requestFor(input, context, advice, signal) {
   const [wanted, temperature] = [numberIn(length), numberIn(byId("temperature"))];
+  if (canReason()) input = { ...input, thinking_token_budget: reasoning.value === "on" ? Math.ceil(wanted * THINKING_SHARE) : 0 };
   const { count } = await fetchJson("tokenize", input, signal);
   const room = context - Math.max(count, 1);
   if (room < 1) {
