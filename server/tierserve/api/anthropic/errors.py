@@ -22,4 +22,6 @@ def error_fields(error: ApiError) -> dict[str, Any]:
     fields = error.fields | {"type": _TYPES.get(error.status, "invalid_request_error")}
     if fields["code"] == "context_length_exceeded":  # Anthropic's clients shorten their history on these words
         fields["message"] = f"The prompt is too long. {fields['message']}"
+    if fields["param"] == "thread":  # on this code, the SDK's tool runner sends the whole conversation instead
+        fields["details"] = {"error_code": "thread_unsupported_request"}
     return fields

@@ -106,6 +106,7 @@ class CountTokensRequest(GenerationBody):
         **GenerationBody.unsupported,
         "container": (),
         "mcp_servers": ([],),
+        "thread": (),  # nothing is stored, and a later turn would come without the earlier ones
     }
     advice: ClassVar[Mapping[str, str]] = dict.fromkeys(["container", "mcp_servers"], OWN_TOOLS_ONLY)
     inert = CACHING | {"inference_geo", "metadata", "service_tier"}
