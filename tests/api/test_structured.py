@@ -9,7 +9,7 @@ from tierserve.engine.grammar import GrammarError, Grammars
 from tierserve.model.vocabulary import read_vocabulary
 from tierserve.scheduling.budget import Budget
 from tierserve.scheduling.messages import Sampling
-from tierserve.text import schema
+from tierserve.text import grammars
 
 PET = {
     "type": "object",
@@ -17,6 +17,10 @@ PET = {
     "required": ["name", "legs"],
     "additionalProperties": False,
 }
+
+
+def compiled(schema):
+    return grammars.Compiler(read_vocabulary(SHELL), 272).grammar(grammars.AnswerFormat("json", schema))
 
 
 def of_schema(definition):
@@ -34,7 +38,7 @@ def test_random_weights_write_what_the_schema_says(server, tier):
 
 def test_a_schema_holds_across_a_change_of_tier():
     engine = make_engine()
-    grammar = schema.Schemas(read_vocabulary(SHELL), 272).grammar(PET)
+    grammar = compiled(PET)
     fields = {"min_tier": 0, "budget": Budget(total=1000), "stop_ids": frozenset([256])}
     pet = request(b"The pet: ", 4, max_tokens=60, sampling=Sampling(grammar=grammar), **fields)
     engine.submit([pet])
@@ -87,9 +91,9 @@ def test_a_long_chain_of_references_overflows_no_stack(server, links, depth):
 
 
 def test_a_slow_schema_is_refused(monkeypatch):
-    monkeypatch.setattr(schema, "MAX_COMPILE_SECONDS", 0.001)
+    monkeypatch.setattr(grammars, "MAX_COMPILE_SECONDS", 0.001)
     with pytest.raises(GrammarError, match="to compile"):
-        schema.Schemas(read_vocabulary(SHELL), 272).grammar({"properties": {str(name): {} for name in range(1000)}})
+        compiled({"properties": {str(name): {} for name in range(1000)}})
 
 
 def test_a_constraint_refuses_a_token_that_it_did_not_allow_and_harms_no_other():

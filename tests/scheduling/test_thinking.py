@@ -72,6 +72,29 @@ def test_a_shortened_request_keeps_its_claim_beside_work_with_no_budget():
     assert engine.now - asked.arrival <= asked.budget.total
 
 
+def test_answers_that_the_deadline_cuts_off_get_more_time_from_then_on():
+    engine, answers = simulator(), []
+    budget = Budget(alone("low", output=500) / 1000, on_miss="truncate")
+    for seed in range(3):
+        engine.submit([thinker(engine, 0, seed, budget=budget)])
+        answers.append(0)
+        while engine.busy:
+            answers[-1] += sum(bool(token.cut) for token in engine.step().tokens)
+    assert FIRST_ANSWER <= answers[0] < answers[1] / 1.3 < answers[2] / 1.3
+
+
+def test_an_answer_is_followed_only_while_it_may_be_thinking():
+    engine = simulator()
+    undecided = replace(ENDLESS, begun=False)
+    engine.submit([thinker(engine, 3600, 0, thinking=None), thinker(engine, 3600, 1, thinking=undecided)])
+    followed = []
+    for _ in range(12):
+        followed.append(len(engine.scheduler._thoughts.followed))
+        engine.step()
+    assert (followed[0], followed[-1]) == (1, 0)
+    assert not engine.scheduler.table.stepwise.any()
+
+
 def test_a_budget_too_short_for_both_goes_to_the_answer():
     engine = simulator()
     assert serve(engine, [thinker(engine, alone("low", output=60) / 1000)])[0][:2] == (0, "deadline")

@@ -117,7 +117,12 @@ class Speaker:
 
     def read(self, reply, request, tokens, end="stop", stops=()):
         answer = Answer(
-            request, Prompt(request.prompt, None), reply.spellings(True), Stops(stops), reply.parser(request)
+            request,
+            Prompt(request.prompt, None),
+            reply.spellings(True),
+            Stops(stops),
+            reply.parser(request),
+            reply.drops_space,
         )
         for token in tokens:
             if answer.add(token, 0.0):
@@ -125,11 +130,11 @@ class Speaker:
         answer.finish(end, 0.0)
         return answer
 
-    def hear(self, text, wishes, prompt="assistant: ", end="stop", stops=(), **fields):
+    def hear(self, text, wishes, prompt="assistant: ", end="stop", stops=(), continued="", **fields):
         """The answer if the model writes this text."""
         request = Request(id=0, prompt=self.ids(prompt), max_tokens=999, min_tier=0, max_tier=0, arrival=0, **fields)
         tokens = [Token(0, id, 0, False, None) for id in self.ids(text)]
-        return self.read(self.replies.reply(wishes, request.prompt), request, tokens, end, stops)
+        return self.read(self.replies.reply(wishes, request.prompt, continued), request, tokens, end, stops)
 
 
 @cache

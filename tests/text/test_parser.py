@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.text.families import FAMILIES, TOOLS, speaker
+from tests.text.families import FAMILIES, TOOLS, Speaker, speaker
 from tierserve.scheduling.budget import Budget
 from tierserve.text.grammars import AnswerFormat
 from tierserve.text.pieces import Arguments, CallStart, Reasoning, Text
@@ -16,6 +16,7 @@ from tierserve.text.tools.calls import ToolChoice
 
 AUTO = Wishes(tools=TOOLS)
 REQUIRED = replace(AUTO, choice=ToolChoice("required"))
+ANYTHING = AnswerFormat("regex", ".*")
 AWKWARD = r'{"city": "Tromsø 🌧 \"}]</tool_call>[TOOL_CALLS]\\", "days": [1.50, {"x": 1E3}]}'
 OSLO = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 CALLED = [("weather", '{"city": "Oslo"}')]
@@ -136,7 +137,7 @@ def test_what_a_grammar_took_for_text_is_no_call():
     strict = Wishes(tools=[replace(TOOLS[0], strict=True)])
     assert parse("qwen", OSLO, strict) == ("", OSLO, [])
     quoted = f"see <tool_call>{OSLO}</tool_call>"
-    assert parse("smollm2", quoted, replace(AUTO, format=AnswerFormat("regex", ".*"))) == ("", quoted, [])
+    assert parse("smollm2", quoted, replace(AUTO, format=ANYTHING)) == ("", quoted, [])
 
 
 def test_only_a_call_that_nothing_can_cut_streams_as_it_is_written():
@@ -183,6 +184,16 @@ def test_reasoning_is_counted_and_neither_calls_nor_stop_strings_act_in_it():
     answer = model.hear(f"{thought}ST{model.two_calls(json.dumps({'city': 'STOP'}))}OP STOP more", AUTO, stops=["STOP"])
     assert (answer.reasoning, answer.text, len(answer.calls)) == (thought[7:-8], "STOP ", 2)
     assert (answer.reasoning_tokens, answer.finish_reason) == (len(model.ids(thought)), "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("wishes", "continued", "text"),
+    [(Wishes(), "", " a"), (AUTO, "", " a"), (Wishes(), "So", "  a"), (Wishes(format=ANYTHING), "", "  a")],
+)
+def test_a_new_turn_loses_the_space_that_marks_its_first_word(wishes, continued, text):
+    model = Speaker(FAMILIES["mistral list"])
+    model.codec.marks_first_word = True
+    assert model.hear("  a", wishes, continued=continued).text == text
 
 
 def test_an_answer_that_can_only_be_text_has_no_parser():

@@ -39,7 +39,7 @@ class Traffic:
     def tokens_left(self, of: Columns) -> Ints:
         """What each request has yet to write. An answer past the likely length is taken to have a third to go."""
         most = of.limit - of.length
-        if not of.open_ended.any():
+        if not np.count_nonzero(of.open_ended):
             return most
         written = of.length - of.prompt
         likely = np.maximum(self.likely_length - written, written // 2 + 1)

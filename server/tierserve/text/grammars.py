@@ -11,9 +11,14 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from tierserve.engine.grammar import GrammarError, Grammars
 from tierserve.model.model import Vocabulary
-from tierserve.text.schema import MAX_COMPILE_SECONDS, MAX_SCHEMA_BYTES, schema_grammar
+from tierserve.text.schema import schema_grammar
 
+MAX_SCHEMA_BYTES = 128 * 1024
+MAX_COMPILE_SECONDS = 0.25  # of CPU time; the engine compiles it again between two steps
+# The converter from GBNF is in Python, and its time grows with the rules times the bytes.
+MAX_GBNF_RULES, MAX_GBNF_BYTES = 256, 16 * 1024
 _GBNF = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
+_NAMES = {"json": "schema", "regex": "regex", "choice": "list of choices", "grammar": "grammar"}
 
 
 class AnswerFormat(NamedTuple):
@@ -54,9 +59,6 @@ class Compiler:
         return grammar
 
 
-_NAMES = {"json": "schema", "regex": "regex", "choice": "list of choices", "grammar": "grammar"}
-
-
 def translate(form: AnswerFormat, subject: str) -> str:
     """The grammar in llguidance's format, not yet tried out. `subject` starts the sentence of an error."""
     kind, value, param = form
@@ -70,9 +72,16 @@ def translate(form: AnswerFormat, subject: str) -> str:
             return LLMatcher.grammar_from_regex(value)
         if kind == "choice":
             return lark(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, value))}")
-        return lark(gbnf_to_lark(value) if _GBNF.search(value) else value)
+        return lark(_from_gbnf(value) if _GBNF.search(value) else value)
     except Exception as error:  # the converter from GBNF raises no narrower class
         raise GrammarError(f"{subject} is not valid: {str(error)[:300]}", param) from error
+
+
+@lru_cache(maxsize=64)
+def _from_gbnf(text: str) -> str:
+    if text.count("::=") > MAX_GBNF_RULES or len(text.encode()) > MAX_GBNF_BYTES:
+        raise ValueError(f"GBNF may have {MAX_GBNF_RULES} rules and {MAX_GBNF_BYTES} bytes. Use Lark for more.")
+    return gbnf_to_lark(text)
 
 
 def lark(rules: str, parts: Mapping[str, str] | None = None) -> str:
