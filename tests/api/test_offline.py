@@ -1,12 +1,14 @@
 """The Python API, which must answer as the server does."""
 
+import json
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 import tierserve
-from tests.api.calls import CHAT, HELLO, TIERS, choice
+from tests.api.calls import CHAT, HELLO, TIERS, WEATHER, choice
 from tests.serving import SHELL
 
 
@@ -61,3 +63,34 @@ def test_bad_input(llm, prompts, options, cause):
 def test_importing_the_package_loads_nothing_heavy():
     script = "import sys, tierserve; print(*{'torch', 'pydantic', 'tokenizers', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    """Its template opens the thinking, and cuts messages short so that tools fit its context."""
+    folder = shutil.copytree(SHELL, tmp_path_factory.mktemp("thinker") / "model")
+    template = "{% for m in messages %}{{ m.content[-20:] }}{% endfor %}{% if enable_thinking %}<think>{% endif %}"
+    (folder / "chat_template.jinja").write_text(template)
+    return tierserve.LLM(folder, device="cpu", dtype="float32", threads=1, kv_cache_mb=16)
+
+
+def test_chat_calls_a_tool_and_takes_its_result(thinker):
+    tools, named = [{"type": "function", "function": WEATHER}], {"type": "function", "function": {"name": "weather"}}
+    first = thinker.chat(HELLO, tools=tools, tool_choice=named, reasoning_effort="none", tier="low", seed=1)
+    [call] = first.tool_calls
+    assert (call.name, first.finish_reason, first.tier) == ("weather", "tool_calls", "low")
+    assert json.loads(call.arguments) in ({"city": "Oslo"}, {"city": "Lima"})
+    result = {"role": "tool", "tool_call_id": call.id, "content": "cold"}
+    assert len(thinker.chat([*HELLO, first.message, result], max_tokens=1).token_ids) == 1
+    with pytest.raises(tierserve.InvalidRequest, match="matches no earlier tool call"):
+        thinker.chat([*HELLO, result])
+    with pytest.raises(tierserve.InvalidRequest, match="use chat"):
+        next(thinker.stream(HELLO, tools=tools))
+
+
+def test_reasoning_comes_apart_from_the_text(thinker):
+    options = {"thinking_token_budget": 20, "structured_outputs": {"choice": ["yes"]}, "seed": 1}
+    answer = thinker.chat(HELLO, **options)
+    assert answer.reasoning
+    assert answer.text == "".join(thinker.stream(HELLO, **options)) == "yes"
+    assert "".join(thinker.stream(HELLO, include_reasoning=True, **options)) == f"{answer.reasoning.rstrip()}\n\nyes"

@@ -71,10 +71,18 @@ def test_the_source_is_one_model_or_a_ladder(run, source, models):
 
 def test_the_server_takes_every_flag_that_the_schema_allows():
     flags = json.loads((CHART / "values.schema.json").read_text())["properties"]["flags"]["properties"]
+    del flags["cors-origins"]  # the next test's
     for flag, schema in flags.items():
         for value in schema.get("enum", [1]):
             args = build_parser().parse_args(["serve", f"--{flag}={value}"])
             assert getattr(args, flag.replace("-", "_")) in (value, str(value))
+
+
+@pytest.mark.parametrize("origins", ["https://a.example, http://b:3000", ["https://a.example", "http://b:3000"]])
+def test_origins_are_text_or_a_list(run, origins):
+    deployment = only(render(run, {"flags": {"cors-origins": origins}}), "Deployment")
+    args = build_parser().parse_args(container(deployment)["args"])
+    assert args.cors_origins == ("https://a.example", "http://b:3000")
 
 
 def test_keys_come_from_secrets(everything):

@@ -22,6 +22,8 @@ model:
 apiKey: {secret: "", key: api-key}
 
 # Options of `tierserve serve`, such as {dtype: int8, default-tpot-budget-ms: 30, revision: v2}.
+# To let web pages call the server, add cors-origins: [https://app.example.com]. To ignore the sampling defaults in the
+# model's generation_config.json, add sampling-defaults: neutral.
 flags:
   log-format: json
 env: [] # more environment variables, as in a container's spec

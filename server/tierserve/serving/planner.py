@@ -129,8 +129,8 @@ class Planner:
         if prompt_tokens + max_tokens > context:
             raise ContextLengthExceeded(
                 context,
-                f"The prompt's {prompt_tokens} tokens and {max_tokens} for the answer come to "
-                f"{prompt_tokens + max_tokens}, more than the context of {context}. "
+                f"The prompt's {prompt_tokens} tokens and max_tokens of {max_tokens} come to "
+                f"{prompt_tokens + max_tokens}, more than the context of {context} tokens. "
                 "Shorten the prompt, lower max_tokens, or set truncate_prompt_tokens.",
                 "max_tokens" if prompt_tokens < context else "messages" if chat else "prompt",
             )

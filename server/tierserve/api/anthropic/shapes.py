@@ -5,9 +5,13 @@ from typing import Any, Literal
 from tierserve.api.openapi import ErrorFields, Routing, Shape
 
 
+class MessagesErrorFields(ErrorFields):
+    details: dict[str, str] | None = None
+
+
 class MessagesError(Shape):
     type: Literal["error"]
-    error: ErrorFields
+    error: MessagesErrorFields
     request_id: str
 
 
