@@ -1,0 +1,43 @@
+"""This checkout against an earlier release, over HTTP: one stream, 16 streams and prefill, with drafting off."""
+
+import argparse
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+
+from benchmarks.budgets.points import markdown
+from benchmarks.harness import TIERSERVE, machine, serve
+from benchmarks.streams import seconds_for
+from tierserve.bench.workload import Call
+
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "random:shell-119m-285m", ""]  # the last is the bundled supernet
+WORKLOADS = {"One stream": [Call(0, 16, 96)], "16 streams": [Call(0, 16, 32)] * 16, "Prefill": [Call(0, 256, 1)]}
+
+
+def row(model: str, args: argparse.Namespace) -> list[str]:
+    flags = [*([model] if model else []), "--dtype", args.dtype, "--speculate", "off", "--log-level", "warning"]
+    with ExitStack() as stack:
+        urls = [stack.enter_context(serve(*flags, program=each)).url for each in ([args.release], TIERSERVE)]
+        cells = []
+        for calls in WORKLOADS.values():
+            ratios = []
+            for turn in range(args.rounds):
+                seconds = {url: seconds_for(url, calls) for url in (urls[::-1] if turn % 2 else urls)}
+                ratios.append(seconds[urls[0]] / seconds[urls[1]])
+            cells.append(f"{median(ratios):.2f}×")
+    return [model or "shell-demo", *cells]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("release", type=Path, help="that release's tierserve command")
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "int8"], default="int8")
+    parser.add_argument("--rounds", type=int, default=9, help="the two take turns, and the median ratio is reported")
+    args = parser.parse_args()
+    print(f"{machine()}\nOur speed over the release's; the targets are 1, and 0.97 for 16 streams.\n")
+    print(markdown(["Model", *WORKLOADS], [row(model, args) for model in args.models]))
+
+
+if __name__ == "__main__":
+    main()
