@@ -159,7 +159,8 @@ class Conversation(Fields):
 
     def check_length(self, most: int) -> None:
         """Bounds the work of tokenizing it whole."""
-        if (length := len(self.model_dump_json(include={"messages", "tools"}, exclude_defaults=True))) > most:
+        rendered = {"messages", "tools", "chat_template_kwargs"}
+        if (length := len(self.model_dump_json(include=rendered, exclude_defaults=True))) > most:
             raise InvalidRequest(f"The conversation has {length} characters; the limit is {most}.", "messages")
 
     @property

@@ -54,18 +54,17 @@ class ChatWire(ChoicesWire[ChatRequest]):
 
     def __init__(self, body: ChatRequest, generation: Generation, planner: Planner) -> None:
         super().__init__(body, generation, planner)
-        self._roles_apart = self._roles_due = body.stream and body.n > 1
+        self._roles_apart = self._opening_due = body.stream and body.n > 1
 
-    def chunks(self, most: int) -> list[bytes]:
-        if not (self._roles_due and any(answer.ids or answer.end for answer in self._answers)):
-            return super().chunks(most)
-        self._roles_due = False
+    def _opening(self) -> list[bytes]:
+        if not any(answer.ids or answer.end for answer in self._answers):
+            return []
+        self._opening_due = False
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        roles = [
+        return [
             self._event(answer.tiers[0] if answer.ids else answer.tier, {"index": index, **opening})
             for index, answer in enumerate(self._answers)
         ]
-        return roles + super().chunks(most)
 
     def _content(self, answer: Answer, start: int, stop: int, last: bool) -> Json:
         message = self._message(pieces_between(answer, start, stop, last=last))

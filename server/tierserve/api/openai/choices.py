@@ -41,6 +41,7 @@ class ChoicesBody(GenerationBody):
     max_tokens: int | None = Field(None, ge=0)
     n: int = Field(1, ge=1, le=limits.MAX_N)
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    echo: bool = False
     return_token_ids: bool = False
     tier_logprobs: bool = Field(False, description="Score each token at the serving tier and at those below it.")
 
@@ -66,7 +67,6 @@ class ChoicesWire(Wire, Generic[Body]):
         self.body = body
         self._answers, self._tiers = generation.answers, generation.tier_names
         self._codec = planner.codec
-        self._echoes = bool(getattr(body, "echo", False))
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_kind if body.stream else self.whole_kind,
@@ -75,6 +75,7 @@ class ChoicesWire(Wire, Generic[Body]):
         }
         self._sent: dict[int, int] = dict.fromkeys(range(len(self._answers)), 0)  # by choice, until its last chunk
         self._streamed = 0
+        self._opening_due = False
         scored = self._answers[0].request.top_logprobs is not None
         parsed = self._answers[0].pieces is not None
         self._plain = not (scored or parsed or body.return_token_ids or body.stream_options.continuous_usage_stats)
@@ -88,7 +89,7 @@ class ChoicesWire(Wire, Generic[Body]):
     def weight(self) -> int:
         request = self._answers[0].request
         per_token = 1 if request.top_logprobs is None else 8 * (request.top_logprobs + 1)
-        echoed = sum(len(answer.prompt.ids) for answer in self._answers) if self._echoes else 0
+        echoed = sum(len(answer.prompt.ids) for answer in self._answers) if self.body.echo else 0
         return per_token * (echoed + sum(len(answer.ids) for answer in self._answers))
 
     @property
@@ -97,11 +98,11 @@ class ChoicesWire(Wire, Generic[Body]):
 
     def chunks(self, most: int) -> list[bytes]:
         """One event for each token that has not been sent, up to about `most` of them."""
-        events: list[bytes] = []
+        events = self._opening() if self._opening_due else []
         for index, start in list(self._sent.items()):
             answer = self._answers[index]
             known = len(answer.ids)
-            self._sent[index] = stop = min(known, start + most - len(events))
+            self._sent[index] = stop = min(known, start + max(most - len(events), 1))
             last = answer.end is not None and stop == known
             for position in range(start, stop):
                 closing = last and position + 1 == stop
@@ -122,6 +123,10 @@ class ChoicesWire(Wire, Generic[Body]):
 
     def failure(self, error: ApiError) -> bytes:
         return event({"error": error.fields}) + DONE
+
+    def _opening(self) -> list[bytes]:
+        """Events that go before the first token. It is called for as long as `_opening_due` is set."""
+        return []
 
     def _summary(self, choices: list[Json]) -> Json:
         return {**self._head, "tier": self.generation.tier, "choices": choices, "usage": self._usage()}
@@ -176,7 +181,7 @@ class ChoicesWire(Wire, Generic[Body]):
 
     def _scored(self, answer: Answer, start: int, stop: int) -> Scored:
         scored: Scored = list(zip(answer.ids[start:stop], answer.scores[start:stop], strict=True))
-        if not (self._echoes and start == 0):
+        if not (self.body.echo and start == 0):
             return scored
         ids = answer.prompt.ids
         # A request that is cut at its deadline may never have been read.

@@ -50,7 +50,6 @@ class CompletionRequest(ChoicesBody):
 
     prompt: Prompts = ""
     suffix: str = Field("", description="The text after the answer, for a model that fills in the middle.")
-    echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=limits.MAX_LOGPROBS)
     add_special_tokens: bool = True
 
