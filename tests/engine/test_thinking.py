@@ -15,6 +15,7 @@ from tierserve.model.source import open_model
 from tierserve.scheduling.budget import Budget
 from tierserve.scheduling.messages import Sampling
 from tierserve.text.grammars import AnswerFormat
+from tierserve.text.reasoning import HURRY
 from tierserve.text.reply import Wishes
 from tierserve.text.tools.calls import Tool, ToolChoice
 
@@ -85,6 +86,22 @@ def test_a_grammar_lets_the_model_think_first_or_not(engine_for, family):
         answer = read(run(engine_for(family), [asked])[0])
         assert answer.text in ("yes", "no")
         assert (answer.reasoning_tokens, answer.thinking_cut) == ((30, "length") if thinks else (0, None))
+
+
+@pytest.mark.parametrize(
+    ("wishes", "max_tokens", "said"),
+    [
+        (Wishes(), 200, True),
+        (Wishes(), 60, False),
+        (Wishes(thinking_tokens=40), 200, False),
+        (Wishes(format=YES_OR_NO), 200, False),
+    ],
+)
+def test_thinking_that_a_deadline_closes_says_so_if_there_is_room(engine_for, wishes, max_tokens, said):
+    asked, read = ask("qwen", wishes, "a: <think>", max_tokens, budget=Budget(1e-6))
+    answer = read(run(engine_for("qwen"), [asked])[0])
+    assert (answer.thinking_cut, answer.reasoning) == ("deadline", HURRY.strip() * said)
+    assert answer.text
 
 
 def test_a_grammar_starts_where_the_model_stops_thinking(engine_for):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.budgets.simulator import MACHINES
+from benchmarks.budgets.simulator import MACHINES, SAMPLED_IDS
 from tests.engine.driving import request
 from tests.scheduling.simulating import STEADY, alone, simulator
 from tierserve.scheduling.budget import Budget
@@ -80,7 +80,18 @@ def test_answers_that_the_deadline_cuts_off_get_more_time_from_then_on():
         answers.append(0)
         while engine.busy:
             answers[-1] += sum(bool(token.cut) for token in engine.step().tokens)
-    assert FIRST_ANSWER <= answers[0] < answers[1] / 1.3 < answers[2] / 1.3
+    assert FIRST_ANSWER <= answers[0] < answers[-1] / 1.3
+
+
+def test_a_few_short_answers_leave_a_long_one_its_time():
+    engine = simulator()
+    for seed in range(8):
+        engine.submit([thinker(engine, 1e-3, seed, stop_ids=frozenset(SAMPLED_IDS))])
+        while engine.busy:
+            engine.step()
+    [(_, cut, used)] = serve(engine, [thinker(engine, alone("low", output=300) / 1000)])
+    assert cut == "deadline"
+    assert used <= 1
 
 
 def test_an_answer_is_followed_only_while_it_may_be_thinking():
@@ -93,6 +104,14 @@ def test_an_answer_is_followed_only_while_it_may_be_thinking():
         engine.step()
     assert (followed[0], followed[-1]) == (1, 0)
     assert not engine.scheduler.table.stepwise.any()
+
+
+def test_the_words_that_close_the_thinking_are_planned_for():
+    engine, hurried = simulator(), replace(ENDLESS, hurry_ids=[3] * 60)
+    asked = thinker(engine, alone("low", output=400) / 1000, thinking=hurried)
+    [(thought, _, used)] = serve(engine, [asked], 60 + FIRST_ANSWER)
+    assert thought > 20
+    assert used <= 1
 
 
 def test_a_budget_too_short_for_both_goes_to_the_answer():

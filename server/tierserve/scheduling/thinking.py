@@ -17,6 +17,7 @@ from tierserve.scheduling.sequence import Sequence
 from tierserve.scheduling.state import State
 
 FIRST_ANSWER = 128  # tokens that follow the thinking, until such answers have ended
+FIRST_WEIGHT = 4  # answers that it stands for, so that a few short ones leave a long one its time
 GRAMMAR_ROOM = 256  # tokens of `max_tokens` that are kept for an answer with a grammar, up to half of them
 
 
@@ -26,6 +27,7 @@ class _Thought:
     read: int  # the position up to which its tokens have been looked at
     limit: float  # the position at which it is closed
     reason: CutReason
+    closing_ids: list[int]
     usual: tuple[bool, bool]  # whether the sequence is stepwise, and edited, for other reasons
     text: str = ""  # the last few characters
     shortened: bool = False  # its budget is planned for the answer alone, and it thinks in the time to spare
@@ -37,7 +39,7 @@ class Thoughts:
     def __init__(self, state: State, spell: Callable[[int], str]) -> None:
         self._state, self._table, self._spell = state, state.table, spell
         self.followed: dict[Sequence, _Thought] = {}
-        self._lengths, self._likely_answer = deque([FIRST_ANSWER], state.policy.memory), FIRST_ANSWER
+        self._lengths, self._likely_answer = deque([FIRST_ANSWER] * FIRST_WEIGHT, state.policy.memory), FIRST_ANSWER
         self._check_at = inf
 
     def follow(self, sequence: Sequence, thinking: Thinking) -> None:
@@ -45,9 +47,10 @@ class Thoughts:
         most = inf if thinking.max_tokens is None else thinking.max_tokens
         if request.sampling.grammar:
             most = min(most, request.max_tokens - min(GRAMMAR_ROOM, request.max_tokens // 2))
-        limit = sequence.prompt_length + most - len(thinking.closing_ids)
+        closing = thinking.closing_ids
+        limit = sequence.prompt_length + most - len(closing)
         usual = bool(self._table.stepwise[sequence.slot]), sequence.edited
-        self.followed[sequence] = _Thought(thinking, sequence.prompt_length, limit, "length", usual)
+        self.followed[sequence] = _Thought(thinking, sequence.prompt_length, limit, "length", closing, usual)
         sequence.phase = "undecided"
         if thinking.begun:
             self._open(sequence)
@@ -69,7 +72,7 @@ class Thoughts:
         thought, table, slot = self.followed.get(sequence), self._table, sequence.slot
         if not thought or thought.shortened or sequence.phase == "answering" or not self._has_deadline(sequence):
             return False
-        thought.shortened, table.planned[slot] = True, self._reserve(sequence)
+        thought.shortened, table.planned[slot] = True, self._reserve(sequence) + _ending(thought.thinking)
         table.allowed[table.tier[slot] + 1 :, slot] = False  # a climb would only shorten it further
         return True
 
@@ -108,7 +111,7 @@ class Thoughts:
         if sequence.phase == "thinking" and len(sequence.tokens) == length:  # no draft, and no token in flight
             if length >= thought.limit:
                 sequence.cut = thought.reason
-                self._close(sequence, thought, thinking.closing_ids)
+                self._close(sequence, thought, thought.closing_ids)
             elif sequence.request.sampling.grammar and thought.text.endswith(thinking.closing[:-1]):
                 # A longer token could end the marker and start the answer, unseen by the grammar.
                 last = thinking.closing_ids[-1]
@@ -133,7 +136,8 @@ class Thoughts:
         sequences = [each for each in self.followed if each.phase == "thinking" and self._has_deadline(each)]
         if not (sequences := [each for each in sequences if table.length[each.slot] < table.limit[each.slot]]):
             return
-        slots, reserves = [each.slot for each in sequences], [self._reserve(each) for each in sequences]
+        slots = [each.slot for each in sequences]
+        reserves = [self._reserve(each) + _ending(self.followed[each].thinking) for each in sequences]
         planned, table.planned[slots] = table.planned[slots], reserves
         forecast = Forecast(state, now)
         table.planned[slots] = planned
@@ -147,7 +151,14 @@ class Thoughts:
             if need * state.margin * (1 + policy.hysteresis) + interval < left:
                 self._check_at = min(self._check_at, now + interval)
             elif thought.limit > thought.read:
-                thought.limit, thought.reason = 0, "deadline"
+                self._hurry(sequence, thought)
+
+    def _hurry(self, sequence: Sequence, thought: _Thought) -> None:
+        """Has the thinking closed now, and with words that say why if they fit under its cap and `max_tokens`."""
+        words, room = thought.thinking.hurry_ids, self._table.limit[sequence.slot] - self._reserve(sequence)
+        if thought.read + MAX_DRAFTS + 1 + len(words) <= min(thought.limit, room):
+            thought.closing_ids = words + thought.closing_ids
+        thought.limit, thought.reason = 0, "deadline"
 
     def _reserve(self, sequence: Sequence) -> int:
         """The tokens that are planned for after the thinking."""
@@ -164,3 +175,8 @@ class Thoughts:
             self._lengths.append(max(written, 1) if whole else written * 3 // 2)
             rank = round(self._state.policy.length_quantile * (len(self._lengths) - 1))
             self._likely_answer = sorted(self._lengths)[rank]
+
+
+def _ending(thinking: Thinking) -> int:
+    """The tokens that it takes to close the thinking for a deadline."""
+    return len(thinking.hurry_ids) + len(thinking.closing_ids)

@@ -11,6 +11,8 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 # The most tokens of thinking, where the template has no levels of its own.
 EFFORT_TOKENS: dict[Effort | None, int] = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
+# Cut off without a word, a model goes on reasoning in its answer, which then takes far longer than was planned.
+HURRY = "\n\nI am out of time, so I will give only the final answer."
 _SWITCH = re.compile(r"\benable_thinking\b|(?<=if )thinking\b|\bthinking(?= is )")
 
 
@@ -58,5 +60,6 @@ class Reasoner:
             opening_ids=self._encode(style.opening),
             closing_ids=self._encode(style.before) + self._encode(style.closing),
             gap_ids=self._encode(style.after),
+            hurry_ids=self._encode(HURRY),
             max_tokens=most_tokens,
         )

@@ -12,7 +12,7 @@ A completion has no template, and needs only `replies.grammar(format)`.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -103,6 +103,8 @@ class Replies:
         if self._reasoner.markers:
             end = self._codec.decode(prompt[-PROMPT_END_TOKENS:])
             thinking = self._reasoner.thinking(end, continued, wishes.effort, wishes.thinking_tokens)
+        if thinking and (wishes.format or choice.forced):  # the grammar leaves no room to go on reasoning
+            thinking = replace(thinking, hurry_ids=[])
         kept = self._spellings(bool(thinking), bool(expected))
         drops_space = self._codec.marks_first_word and not (continued or wishes.format)
         return Reply(grammar, thinking, drops_space, expected, (self._codec.spellings, kept), self._eos_ids)
