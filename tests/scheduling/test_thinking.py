@@ -52,7 +52,7 @@ def serve(engine, requests, answer_tokens=FIRST_ANSWER - 1):
 @pytest.mark.parametrize("count", [1, 4])
 def test_thinking_takes_the_time_that_the_answer_leaves(family, machine, config, count):
     engine = simulator(family, machine, **config)
-    seconds = 500 * engine.quotes()[0].per_token
+    seconds = 4 * FIRST_ANSWER * engine.quotes()[0].per_token
     for thought, cut, used in serve(engine, [thinker(engine, seconds, seed) for seed in range(count)]):
         assert thought > 20
         assert cut == "deadline"
@@ -64,9 +64,9 @@ def test_a_shortened_request_keeps_its_claim_beside_work_with_no_budget():
     others = [thinker(engine, float("inf"), seed, thinking=None, min_tier=4) for seed in range(1, 9)]
     engine.submit([replace(each, max_tokens=150) for each in others])
     asked = thinker(engine, alone("low", output=220) / 1000)
-    engine.submit([asked])
+    engine.submit([replace(asked, max_tokens=256)])  # so that half of it is kept for the answer
     written = []
-    while sum(bool(token.cut) for token in written) < FIRST_ANSWER:
+    while sum(bool(token.cut) for token in written) < 128:
         written += [token for token in engine.step().tokens if token.request == asked.id]
     assert not written[10].cut
     assert engine.now - asked.arrival <= asked.budget.total
@@ -108,7 +108,7 @@ def test_an_answer_is_followed_only_while_it_may_be_thinking():
 
 def test_the_words_that_close_the_thinking_are_planned_for():
     engine, hurried = simulator(), replace(ENDLESS, hurry_ids=[3] * 60)
-    asked = thinker(engine, alone("low", output=400) / 1000, thinking=hurried)
+    asked = thinker(engine, alone("low", output=3 * FIRST_ANSWER) / 1000, thinking=hurried)
     [(thought, _, used)] = serve(engine, [asked], 60 + FIRST_ANSWER)
     assert thought > 20
     assert used <= 1

@@ -16,7 +16,7 @@ from tierserve.scheduling.messages import CutReason, Thinking
 from tierserve.scheduling.sequence import Sequence
 from tierserve.scheduling.state import State
 
-FIRST_ANSWER = 128  # tokens that follow the thinking, until such answers have ended
+FIRST_ANSWER = 192  # tokens that follow the thinking, until such answers have ended; SmolLM3 often takes over 128
 FIRST_WEIGHT = 4  # answers that it stands for, so that a few short ones leave a long one its time
 GRAMMAR_ROOM = 256  # tokens of `max_tokens` that are kept for an answer with a grammar, up to half of them
 

@@ -155,7 +155,8 @@ def _parse(text: str, marked: bool) -> tuple[str, str] | None:
     try:
         call = json.loads(text, strict=False)
         name = call.get("name")
-        given = next((call[key] for key in _ARGUMENT_KEYS if key in call), {} if marked and len(call) == 1 else None)
+        absent: object = {} if marked and len(call) == 1 else None
+        given = next((call[key] for key in _ARGUMENT_KEYS if key in call), absent)
         if head := _HEAD.match(text):
             given = text[head.end() : json.JSONDecoder(strict=False).raw_decode(text, head.end())[1]]
         arguments = _object(given if isinstance(given, str) else json.dumps(given))
