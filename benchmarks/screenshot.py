@@ -1,12 +1,29 @@
-"""Takes the manual's picture of the playground: starts a server, presses each panel's button, and saves the page."""
+"""Takes the manual's picture of the playground: starts a server, uses each panel, and saves the page."""
 
 import argparse
 import shutil
 from pathlib import Path
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import Page, sync_playwright
 
 from benchmarks.harness import serve
+
+QUESTIONS = ["What is the capital of Portugal?", "Describe it in one short paragraph."]
+
+
+def press(page: Page, panel: str) -> None:
+    page.click(f"#{panel} button:visible")
+    print(page.text_content(f"#{panel}:not(.running) :is([role=status], [role=alert]):not(:empty)"))
+
+
+def converse(page: Page) -> None:
+    """The first answer has the suggested budget, and the second a tight one."""
+    page.fill("#length", "100")
+    for question in QUESTIONS:
+        page.fill("#message", question)
+        press(page, "budget")
+        if question == QUESTIONS[0]:
+            page.fill("#budget-ms", str(round(0.4 * float(page.input_value("#budget-ms")))))
 
 
 def main() -> None:
@@ -16,12 +33,17 @@ def main() -> None:
     chromium = shutil.which("chromium") or parser.error("chromium is not on PATH")
     with serve(*server_arguments) as server, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
-        page = browser.new_page(viewport={"width": 1280, "height": 900}, device_scale_factor=1.25)
+        page = browser.new_page(viewport={"width": 1280, "height": 1000}, device_scale_factor=1.25)
         page.goto(server.url)
         page.wait_for_timeout(1000)  # a browser that is starting competes with the server for the CPU
-        for panel in ("compare", "budget", "burst"):
-            page.click(f"#{panel} button")
-            print(page.locator(f"#{panel} [role=status]:not(:empty)").text_content())
+        page.set_default_timeout(120_000)
+        if page.input_value("#mode") == "chat":
+            converse(page)
+        else:
+            press(page, "budget")
+        press(page, "compare")
+        press(page, "burst")
+        page.evaluate("scrollTo(0, 0)")
         page.mouse.move(0, 0)
         page.screenshot(path=args.out, full_page=True)
 
