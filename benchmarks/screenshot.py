@@ -8,7 +8,7 @@ from playwright.sync_api import Page, sync_playwright
 
 from benchmarks.harness import serve
 
-QUESTIONS = ["What is the capital of Portugal?", "Describe it in one short paragraph."]
+QUESTIONS = ["Name three things to see in Paris. Be brief.", "Tell me more about the first one."]
 
 
 def press(page: Page, panel: str) -> None:
@@ -19,11 +19,12 @@ def press(page: Page, panel: str) -> None:
 def converse(page: Page) -> None:
     """The first answer has the suggested budget, and the second a tight one."""
     page.fill("#length", "100")
+    page.fill("#temperature", "0")
     for question in QUESTIONS:
         page.fill("#message", question)
         press(page, "budget")
         if question == QUESTIONS[0]:
-            page.fill("#budget-ms", str(round(0.4 * float(page.input_value("#budget-ms")))))
+            page.fill("#budget-ms", str(round(0.52 * float(page.input_value("#budget-ms")))))
 
 
 def main() -> None:
@@ -33,7 +34,7 @@ def main() -> None:
     chromium = shutil.which("chromium") or parser.error("chromium is not on PATH")
     with serve(*server_arguments) as server, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
-        page = browser.new_page(viewport={"width": 1280, "height": 1000}, device_scale_factor=1.25)
+        page = browser.new_page(viewport={"width": 1280, "height": 1300}, device_scale_factor=1.25)
         page.goto(server.url)
         page.wait_for_timeout(1000)  # a browser that is starting competes with the server for the CPU
         page.set_default_timeout(120_000)
