@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from tests.api.calls import CHAT, HELLO, WEATHER, choice, complete, stream
+from tests.api.calls import CHAT, HELLO, WEATHER, choice, complete, error, stream
 from tests.puppet import DOWN, call
 
 TOOLS = [{"type": "function", "function": WEATHER}]
@@ -113,6 +113,12 @@ def test_what_the_template_is_told(puppet):
     assert continued == "[user] Hello\n[assistant] Well"
     assert null == "[user] Hello\n[assistant] \n[user] Hello\n[assistant]"
     assert ("other" in allowed, "weather" in allowed) == (True, False)
+
+
+def test_continuing_a_message_never_cuts_its_calls_off(puppet):
+    called = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "weather"}}]}
+    response = puppet.http.post(CHAT, json={"messages": [*HELLO, called], "continue_final_message": True})
+    assert error(response, 400)["param"] == "continue_final_message"
 
 
 def test_tokenize_counts_the_tools(puppet):

@@ -72,6 +72,31 @@ def test_a_last_assistant_message_is_continued(puppet, ask):
     assert puppet.prompts() == ["[user] Hello\n[assistant] It is"]
 
 
+@pytest.mark.parametrize(
+    ("body", "thinks"),
+    [
+        ({"thinking": {"type": "adaptive"}}, True),
+        ({"output_config": {"effort": "low"}}, True),
+        ({"extra_body": {"chat_template_kwargs": {"enable_thinking": True}}}, True),
+        ({"extra_body": {"chat_template_kwargs": {"date_string": "today"}}}, False),
+        ({"thinking": {"type": "between_tools"}}, False),
+        ({"thinking": {"type": "disabled"}, "output_config": {"effort": "low"}}, False),
+    ],
+)
+def test_a_model_thinks_only_if_it_is_asked_to(puppet, messages, body, thinks):
+    puppet.will_say("ok")
+    messages.create(model="large", messages=HELLO, max_tokens=5, **body)
+    assert puppet.prompts()[0].endswith("</think>") != thinks
+
+
+def test_claude_codes_billing_line_stays_out_of_the_prompt(puppet, messages):
+    puppet.will_say("ok")
+    line = "x-anthropic-billing-header: cc_version=2.1.0; cch=1a2b3;"
+    for system in [f"{line}\n\nBe brief.", [{"type": "text", "text": text} for text in (line, "Be brief.")]]:
+        messages.create(model="large", messages=HELLO, max_tokens=5, system=system)
+    assert [prompt.split("[user]")[0] for prompt in puppet.prompts()] == ["[system] Be brief.\n"] * 2
+
+
 @pytest.mark.parametrize("limit", [0, 9, 30, 10 * CONTEXT])
 def test_events_have_the_sdks_types_and_blocks_do_not_overlap(puppet, limit):
     puppet.will_say(EVERYTHING)
@@ -121,6 +146,7 @@ def user(*blocks):
         ({"messages": user({"type": "tool_result", "tool_use_id": "toolu_9"})}, "'toolu_9'"),
         ({"messages": user({"type": "tool_use", "id": "a", "name": "f", "input": {}})}, "tool_use"),
         ({"messages": user()}, "no content"),
+        ({"messages": [*HELLO, {"role": "assistant", "content": "Hi"}, *user()]}, "no content"),
         ({"system": "x" * CONTEXT}, "prompt is too long"),
     ],
 )

@@ -59,6 +59,13 @@ def test_results_are_shown_in_the_order_of_their_calls(family):
     assert render(speaker(family), swapped, wishes) == render(speaker(family), HISTORY, wishes)
 
 
+@pytest.mark.parametrize("arguments", ['{"city": "\\ud83d"}', '{"city": ', "[1]"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_arguments_that_are_no_sound_object_can_still_be_shown(family, arguments):
+    called = {"role": "assistant", "content": "", "tool_calls": [CALLS[0]._replace(arguments=arguments)]}
+    assert b"Rain" in render(speaker(family), [HISTORY[0], called, HISTORY[2]], Wishes(tools=TOOLS)).encode()
+
+
 def test_the_plain_format_is_as_documented():
     system, *rest = speaker("smollm2").replies.conversation(HISTORY, Wishes(tools=TOOLS), {}).messages
     assert system["role"] == "system"

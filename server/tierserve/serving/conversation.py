@@ -148,15 +148,6 @@ class Conversation(Fields):
     add_generation_prompt: bool = True
     continue_final_message: bool = Field(False, description="Go on with the last message, and start no new turn.")
 
-    def turns(self) -> list[dict[str, Any]]:
-        known: set[str] = set()
-        for message in self.messages:
-            known.update(call.id for call in message.tool_calls)
-            if message.role == "tool" and message.tool_call_id not in known:
-                problem = f"The tool result with the id {quoted(message.tool_call_id)} matches no earlier tool call"
-                raise InvalidRequest(f"{problem}: send the assistant's call before its result.", "messages")
-        return [message.turn() for message in self.messages]
-
     def check_length(self, most: int) -> None:
         """Bounds the work of tokenizing it whole."""
         rendered = {"messages", "tools", "chat_template_kwargs"}

@@ -13,6 +13,7 @@ from tierserve.text.grammars import AnswerFormat
 from tierserve.text.infill import infill
 from tierserve.text.prompt import Prompt, read_prompt
 from tierserve.text.reply import Replies, Reply, Wishes
+from tierserve.text.system import SystemMessages
 
 
 class Prepared(NamedTuple):
@@ -27,6 +28,7 @@ class Prompter:
     def __init__(self, model: Description, codec: Codec, *, trust_messages: bool) -> None:
         self.template = ChatTemplate(model.vocabulary)
         self._model, self._codec = model, codec
+        self._system = SystemMessages(self.template)
         self._encoder = ChatEncoder(self.template, codec, trust_messages=trust_messages)
         self._replies = Replies(model.vocabulary, codec, model.lineup.vocab_size)
 
@@ -48,7 +50,8 @@ class Prompter:
         self, chat: Conversation, *, special: bool = False, context: int | None = None, truncate: bool = False
     ) -> Prompt:
         """The whole conversation. With a `context`, one that is far longer is refused, or with `truncate` cut."""
-        arranged = self._replies.conversation(chat.turns(), _wishes(chat), chat.chat_template_kwargs)
+        turns = self._system.fitted([message.turn() for message in chat.messages])
+        arranged = self._replies.conversation(turns, _wishes(chat), chat.chat_template_kwargs)
         return self._encoder.prompt(
             arranged.messages,
             arranged.variables,

@@ -147,6 +147,9 @@ def _check_continuable(turns: Objects, add_generation_prompt: bool) -> None:
         raise InvalidRequest(message, "continue_final_message")
     if not turns or not isinstance(turns[-1]["content"], str):
         raise InvalidRequest("continue_final_message needs a last message with text.", "continue_final_message")
+    if "tool_calls" in turns[-1]:  # they come after its text, and would be cut off
+        message = "continue_final_message cannot continue a message that has tool calls: send their results instead."
+        raise InvalidRequest(message, "continue_final_message")
 
 
 def _up_to_cursor(text: str) -> str:

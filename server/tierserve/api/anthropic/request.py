@@ -1,5 +1,6 @@
 """A request of the Messages API, and the conversation that its blocks stand for."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -17,6 +18,9 @@ from tierserve.text.grammars import AnswerFormat
 from tierserve.text.reasoning import Effort
 
 CACHING = frozenset({"cache_control"})  # every prefix is cached anyway
+THINKING_VARIABLES = frozenset({"enable_thinking", "reasoning_effort", "thinking"})
+# Claude Code starts its system prompt with this line. It changes between requests, so no prefix would ever be cached.
+BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 class ThinkingBlock(Fields):
@@ -91,7 +95,7 @@ class ToolUseChoice(Fields):
 
 
 class ThinkingConfig(Fields):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]  # the last also turns thinking off
     budget_tokens: int | None = Field(None, ge=0)
 
 
@@ -141,11 +145,10 @@ class CountTokensRequest(GenerationBody):
         return GenerationRequest(input=self.conversation(), options=self, at_most=self.max_tokens)
 
     def conversation(self) -> Conversation:
-        messages = [{"role": "system", "content": text_of(self.system)}] if self.system else []
+        system = BILLING_LINE.sub("", text_of(self.system))
+        messages = [{"role": "system", "content": system}] if system else []
         for role, blocks in self._turns():
             messages += _messages(role, blocks)
-        if not messages:
-            raise InvalidRequest("The messages have no content.", "messages")
         last = messages[-1]
         return Conversation.read(
             {
@@ -162,10 +165,10 @@ class CountTokensRequest(GenerationBody):
     def _thinking(self) -> Json:
         """In this protocol a model thinks only if it is asked to."""
         thinking, effort = self.thinking, self.output_config.effort
-        if thinking and thinking.type != "disabled":
+        if thinking and thinking.type in ("enabled", "adaptive"):
             tokens = thinking.budget_tokens
             return {"reasoning_effort": effort or ("high" if tokens is None else None), "thinking_token_budget": tokens}
-        asked = thinking is None and (effort or self.chat_template_kwargs)
+        asked = thinking is None and (effort or THINKING_VARIABLES & self.chat_template_kwargs.keys())
         return {"reasoning_effort": effort if asked else "none"}
 
     def _turns(self) -> list[tuple[str, list[InputBlock]]]:
@@ -188,6 +191,8 @@ class MessagesRequest(CountTokensRequest):
 
 
 def _messages(role: str, blocks: list[InputBlock]) -> list[Json]:
+    if not blocks and role != "assistant":
+        raise InvalidRequest(f"A message with the role {role} has no content.", "messages")
     allowed = {"assistant": ("text", "thinking", "tool_use"), "user": ("text", "tool_result")}.get(role, ("text",))
     if stray := next((block.type for block in blocks if block.type not in allowed), None):
         raise InvalidRequest(f"A message with the role {role} cannot have a {stray} block.", "messages")

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from hashlib import sha256
-from itertools import count, groupby
+from itertools import chain, count, groupby
 from typing import Any, NamedTuple
 
 from tierserve.errors import InvalidRequest
@@ -58,14 +58,14 @@ def arrange(given: Sequence[Mapping[str, Any]], tools: Sequence[Tool], template:
 def _checked(given: Sequence[Mapping[str, Any]]) -> list[Message]:
     """Copies, in which each result has its tool's name, and only a message with calls has `tool_calls`."""
     messages, names = [dict(message) for message in given], dict[str, str]()
-    for index, message in enumerate(messages):
+    for message in messages:
         if calls := message.pop("tool_calls", None):
             message["tool_calls"] = [call._replace(arguments=call.arguments.strip() or "{}") for call in calls]
             names |= {call.id: call.name for call in calls}
         if message["role"] == "tool":
             if (id := message.get("tool_call_id")) not in names:
-                problem = f"Message {index} is the result of the tool call {str(id)[:100]!r}"
-                raise InvalidRequest(f"{problem}, but no earlier message has a call with that id.", "messages")
+                problem = f"The tool result with the id {str(id)[:100]!r} matches no earlier tool call"
+                raise InvalidRequest(f"{problem}: send the assistant's call before its result.", "messages")
             message["name"] = names[id]
     return messages
 
@@ -84,17 +84,18 @@ def _in_order(messages: list[Message]) -> list[Message]:
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
     """Each call of a message gets a turn of its own, and its result follows it."""
-    later = list[Message]()  # turns whose results have yet to come
+    later = dict[str, list[Message]]()  # turns whose results have yet to come, by their call's id
     for message in messages:
         if message["role"] == "tool":
-            yield from (turn for turn in later if turn["tool_calls"][0].id == message["tool_call_id"])
-            later = [turn for turn in later if turn["tool_calls"][0].id != message["tool_call_id"]]
+            yield from later.pop(message["tool_call_id"], ())
         else:
-            yield from later
-            later = [{**message, "tool_calls": [call]} for call in message.get("tool_calls", ())]
+            yield from chain(*later.values())
+            later = {}
+            for call in message.get("tool_calls", ()):
+                later.setdefault(call.id, []).append({**message, "tool_calls": [call]})
         if "tool_calls" not in message:
             yield message
-    yield from later
+    yield from chain(*later.values())
 
 
 def _mistral_turns(messages: list[Message]) -> list[Message]:
@@ -128,9 +129,11 @@ def _with_calls(message: Message, form: CallFormat, as_text: bool) -> Message:
 def _value(arguments: str) -> object:
     """Templates expect an object. What a client sends back need not be one, and is then shown as it stands."""
     try:
-        return json.loads(arguments)
+        value = json.loads(arguments)
+        json.dumps(value, ensure_ascii=False).encode()  # a model may write half of an escaped surrogate pair
     except (ValueError, RecursionError):
         return arguments
+    return value
 
 
 def _results_as_text(messages: list[Message]) -> list[Message]:
