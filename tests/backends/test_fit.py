@@ -1,10 +1,14 @@
 import pytest
 import torch
 
+from benchmarks.published import CONFIGS
 from tierserve.backends import fit
+from tierserve.backends.base import Setup
 from tierserve.backends.choose import choose_setup
 from tierserve.errors import TierserveError
+from tierserve.model.architectures import hub_spec
 from tierserve.model.ladder import Ladder, Rung
+from tierserve.model.model import Model
 from tierserve.model.source import open_model
 
 GB = 2**30
@@ -64,6 +68,35 @@ def ladder(model):
 @pytest.mark.parametrize(("limit", "megabytes"), [(64 * GB, 1024), (4 * GB, 767), (2.5 * GB, 32)])
 def test_the_cpu_pool_stays_within_a_containers_limit(model, limit, megabytes):
     assert fit.cpu_frames(Ladder.of([Rung(model)]), limit, 0, None) / 4 == pytest.approx(megabytes, abs=1)
+
+
+def published(name, **changes):
+    return Ladder.of([Rung(Model(name, hub_spec(CONFIGS[name] | changes), {}, vocabulary=None))])
+
+
+def test_the_default_pool_holds_a_request_of_4096_tokens_if_memory_allows():
+    phi_3 = published("Phi-4-mini", num_key_value_heads=24)
+    assert fit.cpu_frames(phi_3, 64 * GB, 0, None) // fit.block_frames(phi_3) * 16 == 4096
+
+
+def test_the_default_pool_leaves_room_for_a_large_vocabulary():
+    gemma = published("Gemma-3-270M")
+    pool = fit.cpu_frames(gemma, 3 * GB, 0, None) * gemma.kv_layout().frame_bytes
+    assert 0.9 * 3 * GB - pool - fit.weight_bytes(gemma.rungs[0]) > fit.PROCESS_BYTES + 0.75 * GB
+
+
+@pytest.mark.parametrize("free", [6 * GB, 79 * GB])
+def test_the_page_tables_of_a_long_context_are_counted_on_a_gpu(free):
+    pytest.importorskip("triton")
+    from tierserve.backends.triton.descriptor import Descriptor
+    from tierserve.backends.triton.tiles import padded_counts
+
+    llama = published("Llama-3.2-1B")
+    (rung,), frames = llama.rungs, fit.gpu_frames(llama, 8192, 256, free, None)
+    setup = Setup(torch.device("meta"), "bfloat16", 1, frames, 8192, 256, 1, most_tokens=frames * 16 // 8)
+    tables = sum(Descriptor(rung.model.spec, setup, rows, (4, 16))["pages"].nbytes for rows in padded_counts(8192))
+    used = fit.weight_bytes(rung) + fit.activation_bytes(rung, 8192, 256) + llama.kv_layout(frames).pool_bytes
+    assert 0.89 * free < used + tables <= 0.9 * free
 
 
 def test_the_default_pool_leaves_room_for_every_rung(ladder):

@@ -14,8 +14,11 @@ USABLE_SHARE = 0.9  # the rest is for graphs, loaded kernels, the allocator's ro
 LOGIT_COPIES = 4  # penalties, masks and log-probabilities each work on one
 POOL_CONTEXTS = 256  # by default, a pool holds no more full contexts than this
 CPU_POOL_BYTES = 1024 * MB
+CPU_POOL_TOKENS = 4096  # the pool grows to hold one such request: 1 GB is only 2,720 tokens of Phi-3
 SMALLEST_CPU_POOL_BYTES = 32 * MB
 PROCESS_BYTES = 640 * MB  # PyTorch, the tokenizer and the HTTP process
+USUAL_IDS = 51_200  # the vocabulary that this allows for
+ID_BYTES = 4096  # for each further id: its part of the logits, and of the tokenizer in both processes
 
 
 def weight_bytes(rung: Rung, level: int | None = None) -> int:
@@ -35,6 +38,18 @@ def activation_bytes(rung: Rung, max_rows: int, max_outputs: int) -> int:
     features = 2 * top.width + records + 2 * top.heads * spec.head_dim + top.ffn_width
     row = features * WEIGHT_BYTES[rung.dtype] + 2 * top.width * 4  # the residual stream is float32, and is held twice
     return max_rows * row + LOGIT_COPIES * max_outputs * spec.vocab_size * 4
+
+
+def page_table_bytes(ladder: Ladder, frames: int, max_rows: int, max_outputs: int) -> int:
+    """On a GPU each graph has a table that fits the longest sequences, which at 131,072 tokens is hundreds of MB."""
+    runs = sum(min(2**power, max_outputs) for power in range(max_rows.bit_length()))  # a graph for each power of two
+    specs = zip((rung.model.spec for rung in ladder.rungs), ladder.kv_layout().pagings, strict=True)
+    pages = (min(spec.tiers[-1].kv_heads * blocks_for(spec.seq_len), frames * len(p.offsets)) for spec, p in specs)
+    return runs * sum(pages) * 4
+
+
+def process_bytes(ladder: Ladder) -> int:
+    return PROCESS_BYTES + max(ladder.top.spec.vocab_size - USUAL_IDS, 0) * ID_BYTES
 
 
 def block_frames(ladder: Ladder) -> int:
@@ -58,19 +73,22 @@ def cpu_frames(ladder: Ladder, limit: int, swap: int | None, given: int | None) 
     A lone model has no rung to leave out, so it is refused only if not even swap could hold it.
     """
     weights, frame = sum(map(weight_bytes, ladder.rungs)), ladder.kv_layout().frame_bytes
-    spare = min(max(int(limit * USABLE_SHARE) - weights - PROCESS_BYTES, SMALLEST_CPU_POOL_BYTES), CPU_POOL_BYTES)
+    process = process_bytes(ladder)
+    request = blocks_for(min(ladder.lineup.seq_len, CPU_POOL_TOKENS)) * block_frames(ladder) * frame
+    spare = max(int(limit * USABLE_SHARE) - weights - process, SMALLEST_CPU_POOL_BYTES)
+    spare = min(spare, max(CPU_POOL_BYTES, request))
     frames = given or min(max(spare // frame, block_frames(ladder)), _most_frames(ladder))
     pool = frames * frame
     if len(ladder.rungs) > 1:
-        fits = weights + pool + PROCESS_BYTES <= limit
+        fits = weights + pool + process <= limit
     else:
         fits = swap is None or weights + pool <= limit + swap
     if fits:
         return frames
-    advice = _advice(ladder, limit - weights - PROCESS_BYTES, on_gpu=False)
+    advice = _advice(ladder, limit - weights - process, on_gpu=False)
     raise TierserveError(
         f"{_subject(ladder)} does not fit in memory. It needs {_weights(ladder)}, {pool / MB:,.0f} MB for the KV pool "
-        f"and {PROCESS_BYTES / MB:,.0f} MB for the server itself, and there are {limit / MB:,.0f} MB. {advice}"
+        f"and {process / MB:,.0f} MB for the server itself, and there are {limit / MB:,.0f} MB. {advice}"
     )
 
 
@@ -79,6 +97,9 @@ def gpu_frames(ladder: Ladder, max_rows: int, max_outputs: int, free: int, given
     activations = sum(activation_bytes(rung, max_rows, max_outputs) for rung in ladder.rungs)
     room = int(free * USABLE_SHARE) - sum(map(weight_bytes, ladder.rungs)) - activations
     frame = ladder.kv_layout().frame_bytes
+    most = max(room, 0) // frame
+    tables = page_table_bytes(ladder, min(given or most, most), max_rows, max_outputs)
+    activations, room = activations + tables, room - tables
     needed = (given or block_frames(ladder)) * frame
     if room >= needed:
         return given or min(room // frame, _most_frames(ladder))
