@@ -111,6 +111,11 @@ def test_yarn_extends_the_context_that_the_configuration_leaves_short():
     assert hub_spec(published_config("qwen2, yarn") | {"max_position_embeddings": 40}).seq_len == 160
 
 
+def test_layer_types_make_the_pattern_of_windows_needless():
+    config = published_config("gemma 3, wide heads")
+    assert hub_spec(config | {"sliding_window_pattern": None}) == hub_spec(config)
+
+
 def test_a_stored_head_is_used_even_if_the_configuration_ties_it(tmp_path):
     folder = copy("llama", tmp_path)
     edit_json(folder / "config.json", tie_word_embeddings=True)

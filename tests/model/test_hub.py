@@ -40,6 +40,8 @@ class Handler(BaseHTTPRequestHandler):
             info = {"id": f"{owner}/{name}", "sha": commit, "siblings": [{"rfilename": each} for each in files]}
             return self.answer(200, {}, json.dumps(info | {"cardData": self.server.card}).encode())
         if span := self.headers["Range"]:
+            if not self.server.ranges:
+                return self.answer(400, {})
             start, stop = map(int, span.removeprefix("bytes=").split("-"))
             return self.answer(206, {}, files[file][start : stop + 1])
         if self.command == "GET":
@@ -67,6 +69,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.repos, server.sent, server.commit, server.card, server.cut_after = {}, [], COMMIT, {}, None
+        server.ranges = True
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
@@ -147,11 +150,20 @@ def test_a_ladder_is_refused_before_any_weights_are_fetched(hub, tmp_path, other
     assert "model.safetensors" not in hub.sent
 
 
-def test_another_architecture_is_refused_before_its_weights_are_fetched(hub):
-    hub.repos["lab/net"] = {"config.json": b'{"architectures": ["GPT2LMHeadModel"]}', "model.safetensors": b"large"}
-    with pytest.raises(ModelError, match="lab/net: The architecture GPT2LMHeadModel"):
-        open_model("lab/net")
+@pytest.mark.parametrize("repo", ["lab/net", "lab/Net-Elastic-12B"])
+def test_another_architecture_is_refused_before_its_weights_are_fetched(hub, repo):
+    hub.repos[repo] = files_of(GOLDEN / "shell") | {"config.json": b'{"architectures": ["GPT2LMHeadModel"]}'}
+    del hub.repos[repo]["model.json"], hub.repos[repo]["tokenizer.json"]
+    with pytest.raises(ModelError, match=f"{repo}: The architecture GPT2LMHeadModel"):
+        open_model(repo)
     assert hub.sent == ["config.json"]
+
+
+def test_the_released_layout_opens_from_a_mirror_that_gives_only_whole_files(hub):
+    hub.repos["lab/matformer"], hub.ranges = files_of(GOLDEN / "matformer_hub"), False
+    with pytest.raises(ModelError, match="Cannot download"):
+        outline_ladder(["lab/matformer"])
+    assert open_model("lab/matformer").spec == open_model(str(GOLDEN / "matformer_hub")).spec
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,10 @@ log = logging.getLogger("tierserve.model")
 LISTING_TIMEOUT = 10  # seconds, after which a cached copy is used
 
 
+class UnreadHeaders(ModelError):
+    """The hub gave no part of a file, as some mirrors do not. It may still give the whole."""
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """One commit of a repository, so that a push during the download cannot mix two models."""
@@ -116,7 +120,7 @@ def remote_spec(snapshot: Snapshot, folder: Path) -> Spec:
     """The spec of a model whose weights are still on the hub."""
     ours = SPEC_FILE in snapshot.files
     config = read_json(folder / (SPEC_FILE if ours else HUB_CONFIG_FILE))
-    shapes = _remote_shapes(snapshot) if may_be_released(snapshot, folder) else {}
+    shapes = _remote_shapes(snapshot) if _may_be_released(snapshot, folder) else {}
     try:
         if is_released(shapes):
             return released_spec(config, shapes)
@@ -125,7 +129,7 @@ def remote_spec(snapshot: Snapshot, folder: Path) -> Spec:
         raise ModelError(f"{snapshot.repo}: {error}") from error
 
 
-def may_be_released(snapshot: Snapshot, folder: Path) -> bool:
+def _may_be_released(snapshot: Snapshot, folder: Path) -> bool:
     """Only its tensors identify the paper's hub layout, so before they are here its name must do."""
     if SPEC_FILE in snapshot.files:
         return False
@@ -139,7 +143,7 @@ def _remote_shapes(snapshot: Snapshot) -> dict[str, Shape]:
     try:
         files = HfApi().get_safetensors_metadata(snapshot.repo, revision=snapshot.commit).files_metadata
     except Exception as error:
-        raise _explained(error, snapshot.repo, snapshot.commit) from error
+        raise UnreadHeaders(str(_explained(error, snapshot.repo, snapshot.commit))) from error
     return {name: tuple(tensor.shape) for file in files.values() for name, tensor in file.tensors.items()}
 
 

@@ -73,7 +73,7 @@ class Ladder:
             return self
         if rope_rounding not in get_args(Rounding):
             raise ModelError(f"Unknown rope_rounding {rope_rounding!r}: use auto, {', '.join(get_args(Rounding))}.")
-        models = [replace(rung.model, spec=replace(rung.model.spec, rope_rounding=rope_rounding)) for rung in self.rungs]
+        models = [replace(r.model, spec=replace(r.model.spec, rope_rounding=rope_rounding)) for r in self.rungs]
         return Ladder(tuple(replace(rung, model=model) for rung, model in zip(self.rungs, models, strict=True)))
 
     def kv_layout(self, frames: int = 1) -> KVLayout:

@@ -78,11 +78,16 @@ def open_checkpoint(
     """
     if source and hub.is_hub_id(source):
         snapshot, folder = hub.download_settings(source, revision)
-        if not (has_weights(folder) or (download and hub.may_be_released(snapshot, folder))):
-            outline = Checkpoint(source, hub.remote_spec(snapshot, folder), LazyWeights({}), folder, folder.name)
-            if not download:
-                return outline
-            check(outline)
+        if not has_weights(folder):
+            try:
+                outline = Checkpoint(source, hub.remote_spec(snapshot, folder), LazyWeights({}), folder, folder.name)
+            except hub.UnreadHeaders:
+                if not download:
+                    raise
+            else:
+                if not download:
+                    return outline
+                check(outline)
         hub.download_weights(snapshot, folder)
         return Checkpoint(source, *read_checkpoint(folder), folder, revision=folder.name)
     if revision:

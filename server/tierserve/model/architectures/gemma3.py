@@ -12,8 +12,7 @@ from tierserve.model.rope_settings import OBJECT, rotation
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    period = setting(config, "sliding_window_pattern", COUNT)
-    sizes = windows(config, lambda layer: (layer + 1) % period)
+    sizes = windows(config, lambda layer: (layer + 1) % setting(config, "sliding_window_pattern", COUNT))
     new = setting(config, "rope_parameters", OBJECT) if config.get("rope_parameters") else {}
     near = {"rope_theta": config["rope_local_base_freq"], "rope_scaling": new.get(LOCAL), "rope_parameters": None}
     far = {"rope_scaling": config.get("rope_scaling") or new.get(GLOBAL), "rope_parameters": None}
