@@ -9,6 +9,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from tests.model.support import edit_json
 from tests.serving import serving
 from tests.train.training import GOLDEN, assert_same_weights, command, refusal, stories, weights, write_jsonl
 from tierserve.model.config import parse_spec
@@ -133,6 +134,16 @@ def test_fine_tuning_starts_from_the_model_and_keeps_its_tokenizer(trained, corp
     assert_same_weights(tmp_path, trained, atol=0.02)
     assert not torch.equal(weights(tmp_path)["embed.weight"], weights(trained)["embed.weight"])
     assert (tmp_path / "tokenizer.json").read_text() == (trained / "tokenizer.json").read_text()
+
+
+def test_a_fine_tuning_run_keeps_the_rotary_table_that_it_began_with(corpus, tmp_path):
+    source = shutil.copytree(GOLDEN / "matformer_hub", tmp_path / "source")
+    arguments = ("run", "--init-from", source, "--data", corpus, *SHORT)
+    command(*arguments, "--out", tmp_path / "old")
+    edit_json(source / "config.json", rope_rounding="bfloat16")  # as the released shapes are now read
+    for name, rounding in (("old", "none"), ("new", "bfloat16")):
+        command(*arguments, "--out", tmp_path / name, "--steps", 4)
+        assert open_model(str(tmp_path / name)).spec.rope_rounding == rounding
 
 
 @pytest.mark.parametrize("case", ["shell", "stairformer", "matformer", "matformer_hub", "fully_elastic"])

@@ -26,6 +26,7 @@ from tierserve_train.presets import DEFAULT, FINE_TUNE, GROW, PRESETS, preset
 from tierserve_train.progress import table
 from tierserve_train.publish import open_trained, publish
 from tierserve_train.recipes import Table, build_config, merge, nested, read_setting, read_toml
+from tierserve_train.runs.folder import trained_model_keys
 from tierserve_train.runs.job import Job, tokenized
 from tierserve_train.runs.monitor import read_metrics
 from tierserve_train.runs.train import train
@@ -40,7 +41,10 @@ def run(args: Namespace) -> None:
         _train(Job(config, args.data, args.valid, _vocabulary(args)), args)
         return
     model, _ = open_trained(args.init_from, args.tokenizer)
-    own = {"model": spec_json(replace(model.spec, tier_losses={}))}
+    spec, begun = replace(model.spec, tier_losses={}), args.out and trained_model_keys(args.out)
+    if begun and "rope_rounding" not in begun:  # it began before the released MatFormer's angles were rounded
+        spec = replace(spec, rope_rounding="none")
+    own = {"model": spec_json(spec)}
     config = build_config((preset(name) if name else FINE_TUNE) | own, changes, args.steps)
     start = growth.fine_tuning(model, parse_spec(config.model))
     _train(Job(config, args.data, args.valid, model.vocabulary, start), args)

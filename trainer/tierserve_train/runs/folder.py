@@ -37,6 +37,13 @@ def claim(folder: Path, identity: Mapping[str, Any], asked: Schedule) -> Schedul
     return schedule
 
 
+def trained_model_keys(folder: Path) -> dict[str, Any] | None:
+    """The recipe's [model] of a run that can be resumed here, or None."""
+    if not ((folder / RECORD_FILE).exists() and checkpoints.saved(folder)):
+        return None
+    return dict(files.read_record(folder / RECORD_FILE)["identity"]["model"])
+
+
 def _continued(folder: Path, asked_before: Schedule, followed: Schedule, asked: Schedule) -> Schedule:
     if asked == asked_before:
         schedule = followed
