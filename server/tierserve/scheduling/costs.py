@@ -96,12 +96,15 @@ class StepCosts:
     def slowdown(self) -> float:
         return self._speed.value
 
-    def work(self, tiers: Ints, starts: Ints, lengths: Ints, outputs: Ints) -> Work:
-        """A step of these runs, which are all of one rung."""
+    def work(self, tiers: Ints, starts: Ints, lengths: Ints, outputs: Ints | None) -> Work:
+        """A step of these runs, which are all of one rung. With no `outputs`, each is one row that samples."""
         rung = self._lineup.tiers[tiers[0]].rung
         levels, count, values = self._levels[tiers], len(self.fits[rung].footprint.kv_values), self._kv_values[tiers]
-        rows, read_out = ([*map(int, np.bincount(levels, each, count).tolist())] for each in (lengths, outputs))
         ends = starts + lengths
+        if outputs is None:
+            rows, read = np.bincount(levels, minlength=count).tolist(), float(values @ ends)
+            return Work(rung, rows, rows, len(tiers), read, read)
+        rows, read_out = ([*map(int, np.bincount(levels, each, count).tolist())] for each in (lengths, outputs))
         pairs = float(values @ (lengths * (starts + ends + 1))) / 2
         return Work(rung, rows, read_out, len(tiers), float(values @ ends), pairs)
 

@@ -122,7 +122,8 @@ class Scheduler:
             runs, drafting = self._choose(ready, now, cutoff)
             if drafting or self._make_room(runs):
                 break
-        work = self.state.costs.work(runs.tiers, runs.starts, runs.lengths, runs.scored + runs.sampled)
+        outputs = None if runs.plain else runs.scored + runs.sampled
+        work = self.state.costs.work(runs.tiers, runs.starts, runs.lengths, outputs)
         if cutoff < (end := now + STEP_OVERRUN * self.state.costs.seconds(work)):
             for sequence in [sequence for sequence in self.outputs.truncating if _cutoff(sequence) < end]:
                 self.outputs.end(sequence, "deadline")
@@ -175,11 +176,12 @@ class Scheduler:
     def _choose(self, ready: Ints, now: float, cutoff: float) -> tuple[Runs, bool]:
         """The runs of the next step, and whether they are a drafter's."""
         table, forecast = self.table, None
-        if len(ready) == 1 and table.length[ready[0]] - table.computed[ready[0]] == 1:  # there is nothing to decide
+        if self._nothing_to_decide(ready, now):
             slots, rows = ready, 1 + table.drafted[ready]
         else:
             forecast = Forecast(self.state, now)
             slots, rows = self._batcher.fill(forecast, (cutoff - now) / 2)
+        if len(slots) > 1:
             widest_first = (-table.tier[slots]).argsort(kind="stable")
             slots, rows = slots[widest_first], rows[widest_first]
 
@@ -195,6 +197,13 @@ class Scheduler:
         drafted = table.drafted[slots]
         rows, plain = 1 + drafted, not np.count_nonzero(drafted)
         return Runs(slots, table.tier[slots], starts, rows, 0 * rows, rows, table.page_row[slots], plain), False
+
+    def _nothing_to_decide(self, ready: Ints, now: float) -> bool:
+        """Whether the batcher would run them all, which spares a forecast."""
+        if len(ready) == 1:
+            return bool(self.table.length[ready[0]] - self.table.computed[ready[0]] == 1)
+        no_budgets = self._review_at == inf and not self.outputs.truncating
+        return no_budgets and self.state.traffic.shortest_span(now) == inf and self._batcher.fits_whole(ready)
 
     def _runs(self, slots: Ints, starts: Ints, rows: Ints) -> Runs:
         table, ends, drafted = self.table, starts + rows, self.table.drafted[slots]

@@ -1,0 +1,35 @@
+"""A step that is planned with no forecast is the step that the batcher would have filled."""
+
+import random
+
+import pytest
+
+from benchmarks.budgets.drive import drive
+from tests.scheduling.simulating import simulator
+from tierserve.bench.workload import Call
+from tierserve.scheduling.forecast import Forecast
+
+
+@pytest.mark.parametrize("family", ["shell", "ladder"])
+def test_a_step_with_nothing_to_decide_is_the_batchers_and_costs_the_same(family):
+    rng, engine, shortcuts = random.Random(0), simulator(family, speculate="auto"), []
+    scheduler, costs = engine.scheduler, engine.costs
+    decide, work = scheduler._nothing_to_decide, costs.work
+
+    def checked_decision(ready, now):
+        if easy := decide(ready, now):
+            slots, rows = scheduler._batcher.fill(Forecast(scheduler.state, now), float("inf"))
+            assert dict(zip(slots, rows, strict=True)) == {slot: 1 + scheduler.table.drafted[slot] for slot in ready}
+        shortcuts.append(easy and len(ready) > 1)
+        return easy
+
+    def checked_work(tiers, starts, lengths, outputs):
+        quick = work(tiers, starts, lengths, outputs)
+        assert outputs is not None or quick == work(tiers, starts, lengths, lengths)
+        return quick
+
+    scheduler._nothing_to_decide, costs.work = checked_decision, checked_work
+    kinds = [{"tier": "max"}] * 8 + [{"tier": "low"}, {"priority": 1}]
+    calls = [Call(n / 5, rng.randint(1, 20), rng.randint(1, 30), rng.choice(kinds)) for n in range(30)]
+    drive(engine, [*calls, Call(4, 8, 40, {"latency_budget_ms": 60_000})])
+    assert 0 < sum(shortcuts) < len(shortcuts)
