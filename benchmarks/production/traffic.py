@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 import orjson
 
-from tierserve.serving import limits
 from tierserve.bench.workload import PLAIN_IDS
+from tierserve.serving import limits
 
 WORDS = "once upon a time the little fox saw an old tree and ran home naïve 森 🦊".split()  # noqa: SIM905
 OPENINGS = ("", "", "Tell a story about a kind dragon who lives by the sea and is afraid of the water. ")

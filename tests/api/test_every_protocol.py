@@ -204,3 +204,14 @@ def test_a_listed_origin_may_call_and_read_errors(tuned):
     refused = post(tuned, CHAT, {"origin": "https://app.example", "x-api-key": ""})
     assert (refused.status_code, refused.headers["access-control-allow-origin"]) == (401, "https://app.example")
     assert IGNORED in refused.headers["access-control-expose-headers"]
+
+
+@every_route
+def test_a_mistyped_header_is_named_like_a_mistyped_field(server, route):
+    response = post(server, route, {"X-Tierserve-Latency-Budget": "5"})
+    assert response.headers[IGNORED] == "x-tierserve-latency-budget; nearest=x-tierserve-latency-budget-ms"
+
+
+def test_a_schema_sent_as_text_is_read_like_the_body_around_it(server):
+    form = {"type": "json_schema", "name": "f", "schema": f'{{"type": "object", "default": {2**70}}}'}
+    assert post(server, "/v1/responses", text={"format": form}).status_code == 200

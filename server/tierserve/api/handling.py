@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from typing import TypeVar
 
 import orjson
@@ -12,7 +13,7 @@ from starlette.types import Message, Receive, Scope, Send
 from tierserve.api import unknown_fields
 from tierserve.api.body import parse_json
 from tierserve.api.dispatch import Exchange
-from tierserve.api.headers import with_headers
+from tierserve.api.headers import unknown_headers, with_headers
 from tierserve.api.protocol import GenerationBody, Json, Wire
 from tierserve.api.service import Service, service_of
 from tierserve.errors import InvalidRequest
@@ -61,7 +62,7 @@ async def look_up(request: Request, kind: type[AnyBody], handle: Callable[[Plann
 
 def _read(request: Request, kind: type[AnyBody], raw: bytes) -> AnyBody:
     body = kind.read(parse_json(raw))
-    if ignored := service_of(request).unknown_fields.report(body.unknown()):
+    if ignored := service_of(request).unknown_fields.report(chain(body.unknown(), unknown_headers(request.headers))):
         request.state.headers.append((unknown_fields.HEADER.encode(), ignored.encode()))
     return body
 

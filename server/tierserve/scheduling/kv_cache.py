@@ -75,8 +75,8 @@ class KVCache:
         self.block_frames = [group.frames.stop for group in self._groups]  # by tier
         self.capacities = layout.frames // np.array(self.block_frames) * PAGE_TOKENS  # tokens of one sequence, by tier
         self.least_capacity = int(self.capacities.min())
-        heads = max(tier.kv_heads for tier in lineup.tiers)
-        self._table = np.zeros((leases, heads, blocks_for(lineup.seq_len)), np.int32)
+        heads, longest = max(tier.kv_heads for tier in lineup.tiers), min(lineup.seq_len, int(self.capacities.max()))
+        self._table = np.zeros((leases, heads, blocks_for(longest)), np.int32)
         self._free_rows = list(reversed(range(leases)))
         self._free = list(reversed(range(layout.frames)))  # a stack, so that a quiet server touches little memory
         self._cached: dict[Key, Strip] = {}

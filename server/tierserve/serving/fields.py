@@ -1,7 +1,8 @@
 """How a request's fields are read. Types are strict, null means "left out", and unknown fields are set aside."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from difflib import get_close_matches
+from functools import cache
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, ValidationError, model_validator
@@ -63,12 +64,11 @@ def of_type(*supported: str, default: str | None = None, why: str) -> BeforeVali
 class UnknownField(NamedTuple):
     parent: str  # such as "messages.", or empty at the top
     name: str
-    kind: type["Fields"]
+    known: Collection[str]
 
     def nearest(self) -> str | None:
-        known = [field.alias or name for name, field in self.kind.model_fields.items()]
-        synonyms = [name for group in SYNONYMS if self.name in group for name in group if name in known]
-        return next(iter(synonyms or get_close_matches(self.name[:QUOTED_LENGTH].lower(), known, 1)), None)
+        synonyms = [name for group in SYNONYMS if self.name in group for name in group if name in self.known]
+        return next(iter(synonyms or get_close_matches(self.name[:QUOTED_LENGTH].lower(), self.known, 1)), None)
 
 
 class Fields(BaseModel):
@@ -99,7 +99,7 @@ class Fields(BaseModel):
         """The fields that were given and that nothing reads, at any depth."""
         for name in self.model_extra or ():
             if name not in self.inert and name not in self.unsupported:
-                yield UnknownField(parent, name, type(self))
+                yield UnknownField(parent, name, _known_names(type(self)))
         for name in sorted(self.model_fields_set & self.__dict__.keys()):
             value = self.__dict__[name]
             items: list[Any] = value if isinstance(value, list) else [value]
@@ -116,3 +116,8 @@ class Fields(BaseModel):
             if data[name] is not None and data[name] not in cls.unsupported[name]:
                 raise InvalidRequest(f"{name} is not supported: {cls.advice.get(name, 'leave it out')}.", name)
         return {name: value for name, value in data.items() if value is not None}
+
+
+@cache
+def _known_names(kind: type[Fields]) -> list[str]:
+    return [field.alias or name for name, field in kind.model_fields.items()]

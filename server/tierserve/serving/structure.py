@@ -1,9 +1,9 @@
 """The form that an answer must have, in each of the ways that OpenAI, vLLM and llama.cpp spell it."""
 
-import json
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
+import orjson
 from pydantic import BeforeValidator, Field, model_validator
 
 from tierserve.errors import InvalidRequest
@@ -17,7 +17,7 @@ WRAPPER_KEYS = {"name", "description", "strict", "schema"}
 def _parsed(value: object) -> object:
     """vLLM also takes a schema as JSON text."""
     try:
-        return json.loads(value) if isinstance(value, str) else value
+        return orjson.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         raise ValueError("Input should be a JSON schema, as an object or as its JSON text") from None
 
