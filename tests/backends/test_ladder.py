@@ -64,7 +64,7 @@ def test_the_bound_is_on_the_whole_pool_and_each_rung_has_its_own_setup(backend)
     assert 2**20 - backends.layout.frame_bytes < backends.layout.pool_bytes <= 2**20
     low, top = (rung.setup for rung in backends.rungs)
     assert (top.dtype, top.sampled_ids, top.pages) == ("float32", 272, backends.layout.frames)
-    assert low == replace(top, dtype="bfloat16", sampled_ids=260)
+    assert low == replace(top, dtype="bfloat16", sampled_ids=260, most_tokens=24 * top.most_tokens)
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])

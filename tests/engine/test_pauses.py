@@ -51,6 +51,7 @@ def a_truncation(engine):
 def test_no_step_is_charged_for_a_pause(monkeypatch, before, pause, overlap):
     clock, skipped, steps = time.monotonic, [0.0], []
     monkeypatch.setattr(time, "monotonic", lambda: clock() + skipped[0])
+    monkeypatch.setattr("tierserve.scheduling.scheduler.PROBE_STEPS", 2**30)  # such a step is not timed
     engine = make_engine(backend="torch" if overlap else "native", clock=time.monotonic)
     engine.overlap = overlap
     before(engine)

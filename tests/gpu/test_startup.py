@@ -21,7 +21,7 @@ from tierserve.model.synthetic import random_model
 SHAPE = {"base_width": 16, "head_dim": 16, "ffn_hidden": 16, "supported": [1, 2]}
 MODEL = random_model(parse_spec(SHAPE | {"vocab_size": 272, "n_layers": 1, "residual_scale": 1 / 32}))
 LADDER = Ladder.of([Rung(MODEL, "float32")])
-SETUP = Setup(torch.device(DEVICE), "float32", 4, 256, 64, 16, 272)
+SETUP = Setup(torch.device(DEVICE), "float32", 4, 256, 64, 16, 272, most_tokens=4096)
 
 
 @triton.jit

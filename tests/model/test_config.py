@@ -83,6 +83,7 @@ def test_a_bad_configuration_is_refused_with_its_cause(config, message):
 
 def test_no_key_takes_a_value_of_the_wrong_kind():
     for key in RULES:
-        for value in ("text", [], [[1]], {"a": 1}, math.nan):
+        sound = {"architecture": "text", "biases": [], "rotaries": [], "windows": []}.get(key)
+        for value in (each for each in ("text", [], [[1]], {"a": 1}, math.nan) if each != sound):
             with pytest.raises(ModelError, match=key):
                 parse_spec({key: value})
