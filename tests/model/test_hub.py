@@ -39,6 +39,8 @@ class Handler(BaseHTTPRequestHandler):
         if listing:
             info = {"id": f"{owner}/{name}", "sha": commit, "siblings": [{"rfilename": each} for each in files]}
             return self.answer(200, {}, json.dumps(info | {"cardData": self.server.card}).encode())
+        if revision != commit:
+            commit = self.server.pushed or commit
         if span := self.headers["Range"]:
             if not self.server.ranges:
                 return self.answer(400, {})
@@ -69,7 +71,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.repos, server.sent, server.commit, server.card, server.cut_after = {}, [], COMMIT, {}, None
-        server.ranges = True
+        server.ranges, server.pushed = True, None
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
@@ -94,9 +96,10 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub, case, config):
     assert sorted(hub.sent) == sorted([config, "model.safetensors", "tokenizer.json"])
 
 
+@pytest.mark.parametrize("pushed", [None, NEXT_COMMIT], ids=["still", "moved after the listing"])
 @pytest.mark.parametrize("revision", [None, "v1", COMMIT])
-def test_a_cached_model_opens_when_the_hub_is_down_or_not_to_be_asked(hub, monkeypatch, revision):
-    hub.repos["lab/net"] = files_of(GOLDEN / "shell")
+def test_a_cached_model_opens_when_the_hub_is_down_or_not_to_be_asked(hub, monkeypatch, revision, pushed):
+    hub.repos["lab/net"], hub.pushed = files_of(GOLDEN / "shell"), pushed
     open_model("lab/net", revision=revision)
     hub.repos["lab/net"] = "down"
     assert open_model("lab/net", revision=revision).revision == COMMIT

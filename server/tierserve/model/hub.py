@@ -72,7 +72,7 @@ class Snapshot:
 
         if self.online:
             if last := self._last_whole_copy():  # another program, or an older tierserve, may have fetched it
-                note_whole_copy(self.repo, last)
+                note_whole_copy(self.repo, self.revision, last)
             try:
                 hf_hub_download(self.repo, min(self.files.intersection(FIRST_FILES)), revision=self.revision)
             except Exception as error:
@@ -113,7 +113,7 @@ def download_settings(repo: str, revision: str | None) -> tuple[Snapshot, Path]:
 def download_weights(snapshot: Snapshot, folder: Path) -> None:
     for name in weight_files(folder):
         snapshot.fetch(name)
-    note_whole_copy(snapshot.repo, folder)
+    note_whole_copy(snapshot.repo, snapshot.revision, folder)
 
 
 def remote_spec(snapshot: Snapshot, folder: Path) -> Spec:

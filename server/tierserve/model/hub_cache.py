@@ -30,17 +30,17 @@ def cached_copy(repo: str, revision: str | None) -> Path | None:
     return latest
 
 
-def note_whole_copy(repo: str, folder: Path) -> None:
-    """For every branch and tag that points at it."""
-    refs = _storage(repo) / "refs"
+def note_whole_copy(repo: str, revision: str | None, folder: Path) -> None:
+    """For the revision that was asked for, which may have moved on since, and any other that points at the folder."""
+    refs, commit = _storage(repo) / "refs", folder.name.encode()
     with suppress(OSError):  # the cache may be read-only, and then nothing updates it
-        for ref in refs.rglob("*"):
-            if ref.is_file() and ref.read_bytes().strip() == folder.name.encode():
-                note = _note(repo, ref.relative_to(refs).as_posix())
-                note.parent.mkdir(exist_ok=True)
-                partial = note.with_suffix(f".{os.getpid()}")
-                partial.write_text(folder.name, encoding="ascii")
-                partial.replace(note)
+        others = [ref for ref in refs.rglob("*") if ref.is_file() and ref.read_bytes().strip() == commit]
+        for name in {revision or "main", *(ref.relative_to(refs).as_posix() for ref in others)}:
+            note = _note(repo, name)
+            note.parent.mkdir(exist_ok=True)
+            partial = note.with_suffix(f".{os.getpid()}")
+            partial.write_bytes(commit)
+            partial.replace(note)
 
 
 def has_weights(folder: Path) -> bool:
