@@ -21,6 +21,7 @@ from benchmarks.supernet import KV_CACHE_MB, PROMPT, token_seconds
 from tierserve.bench.workload import Call
 from tierserve.model.describe import describe
 from tierserve.model.layout import tier_parameters
+from tierserve.model.rungs import DTYPES
 from tierserve.model.source import open_model
 
 YARDSTICK = "SmolLM2-1.7B"
@@ -67,7 +68,7 @@ def row(model: Served, yardstick: Served, args: argparse.Namespace) -> list[str]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=CONFIGS, default=list(CONFIGS))
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "int8"], default="int8")
+    parser.add_argument("--dtype", choices=DTYPES, default="int8")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5, help="the median is reported")
     parser.add_argument("--scratch", type=Path, help="for the weights (default: the system's temporary folder)")

@@ -16,6 +16,7 @@ from tierserve.backends.choose import choose_backends
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.engine import Engine
 from tierserve.model.ladder import Ladder, Rung
+from tierserve.model.rungs import DTYPES
 from tierserve.model.source import open_model
 from tierserve.scheduling.messages import Request, Sampling
 
@@ -45,7 +46,7 @@ class Timed:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="random:shell-375m-906m")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "int8"], default="bfloat16")
+    parser.add_argument("--dtype", choices=DTYPES, default="bfloat16")
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
 

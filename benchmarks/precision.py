@@ -1,58 +1,90 @@
-"""What bfloat16 and int8 cost in quality on the native back end, against float32, on a text such as WikiText-2."""
+"""What each type of weight costs in quality on the native back end, against float32, on a text such as WikiText-2.
+
+A GGUF file of the same model can stand beside them. transformers widens its weights and runs them in float32, so it
+is spared the rounding of activations and KV that ours pay for.
+"""
 
 import argparse
 import math
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
+from benchmarks.costs import weight_bytes
 from benchmarks.direct import MAX_ROWS, Run, build, make_batch
 from tierserve.model.blocks import Network
 from tierserve.model.describe import describe
 from tierserve.model.lineup import DType
 from tierserve.model.source import open_model
 
+Logits = Callable[[list[int]], Tensor]  # of every position of a window
 
-def log_probabilities(network: Network, dtype: DType, threads: int, windows: list[list[int]]) -> Tensor:
-    """Of each token after the first of its window, at the top tier."""
+
+def native(network: Network, dtype: DType, threads: int) -> Logits:
     backend, top = build(network, dtype, threads), network.spec.tiers[-1].index
-    found = []
-    for window in tqdm(windows, desc=dtype, disable=None, leave=False):
-        for start in range(0, len(window) - 1, MAX_ROWS):
-            ids = window[start : start + MAX_ROWS + 1]
-            batch = make_batch(network.spec, [Run(top, start, len(ids) - 1)], ids[:-1], every_row=True)
-            for logits, target in zip(backend.forward(batch, None), ids[1:], strict=True):
-                found.append(float(logits[target] - logits.logsumexp(0)))
-    return torch.tensor(found, dtype=torch.float64)
+
+    def chunks(ids: list[int]) -> Iterator[Tensor]:
+        for start in range(0, len(ids), MAX_ROWS):
+            chunk = ids[start : start + MAX_ROWS]
+            batch = make_batch(network.spec, [Run(top, start, len(chunk))], chunk, every_row=True)
+            yield backend.forward(batch, None).clone()
+
+    return lambda ids: torch.cat(list(chunks(ids)))
 
 
+def gguf(path: Path, threads: int) -> Logits:
+    """Needs the packages gguf and accelerate."""
+    from transformers import AutoModelForCausalLM
+
+    torch.set_num_threads(threads)
+    model = AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
+    return lambda ids: model(torch.tensor([ids])).logits[0]
+
+
+def cells(logits: Logits, windows: list[list[int]], exact: list[Tensor]) -> str:
+    """`exact` has each window's log-probabilities in float32."""
+    sums = torch.zeros(4, dtype=torch.float64)
+    for window, wanted in zip(windows, exact, strict=True):
+        found, targets = logits(window[:-1]).log_softmax(-1), torch.tensor(window[1:])[:, None]
+        own, rise = found.gather(1, targets), (wanted - found).gather(1, targets)
+        sums += torch.stack([-own.sum(), rise.sum(), rise.abs().sum(), (wanted.exp() * (wanted - found)).sum()])
+    loss, rise_in_loss, error, kl = (sums / sum(map(len, exact))).tolist()
+    return f"{math.exp(loss):.3f} | {math.expm1(rise_in_loss):+.2%} | {error:.3f} | {kl:.4f}"
+
+
+@torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--context", type=int, default=1024, help="tokens scored in each window")
-    parser.add_argument("--windows", type=int, help="score only this many, spread evenly through the text")
+    parser.add_argument("--dtypes", nargs="*", default=["bfloat16", "int8", "int4"])
+    parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="files of the same model")
+    parser.add_argument("--context", type=int, default=512, help="tokens scored in each window")
+    parser.add_argument("--windows", type=int, default=16, help="spread evenly; each keeps its logits in memory")
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
 
     model = open_model(args.model)
     ids = model.vocabulary.tokenizer.encode(args.text.read_text("utf-8-sig"), add_special_tokens=False).ids
     windows = [ids[start : start + args.context + 1] for start in range(0, len(ids) - 1, args.context)]
-    if args.windows and args.windows < len(windows):
+    if args.windows < len(windows):
         windows = [windows[index] for index in np.arange(args.windows) * len(windows) // args.windows]
 
     network = describe(model)
-    exact = log_probabilities(network, "float32", args.threads, windows)
-    print(f"{model.name}: {len(exact):,} of {len(ids):,} tokens, in windows of {args.context:,}\n")
-    print("| Type | Perplexity | Rise | Mean error of a log-probability |\n| --- | --- | --- | --- |")
-    print(f"| float32 | {math.exp(-exact.mean()):.3f} | | |")
-    for dtype in ("bfloat16", "int8"):
-        found = log_probabilities(network, dtype, args.threads, windows)
-        rise, error = math.expm1((exact - found).mean()), (found - exact).abs().mean()
-        print(f"| {dtype} | {math.exp(-found.mean()):.3f} | {rise:+.2%} | {error:.3f} |", flush=True)
+    reference = native(network, "float32", args.threads)
+    exact = [reference(window[:-1]).log_softmax(-1) for window in windows]
+    del reference
+    print(f"{model.name}: {sum(map(len, exact)):,} of {len(ids):,} tokens, in windows of {args.context:,}\n")
+    print("| Type | MB that a step reads | Perplexity | Over float32 | Mean error of a log-probability | KL |")
+    print("| --- " * 6 + "|")
+    for dtype in args.dtypes:
+        size = weight_bytes(network, [Run(network.spec.tiers[-1].index, 0, 1)], dtype)
+        print(f"| {dtype} | {size / 1e6:,.0f} | {cells(native(network, dtype, args.threads), windows, exact)} |")
+    for path in args.gguf:
+        print(f"| {path.stem} | {path.stat().st_size / 1e6:,.0f} | {cells(gguf(path, args.threads), windows, exact)} |")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from benchmarks.budgets.points import markdown
 from benchmarks.harness import TIERSERVE, machine, serve
 from benchmarks.streams import seconds_for
 from tierserve.bench.workload import Call
+from tierserve.model.rungs import DTYPES
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "random:shell-119m-285m", ""]  # the last is the bundled supernet
 WORKLOADS = {"One stream": [Call(0, 16, 96)], "16 streams": [Call(0, 16, 32)] * 16, "Prefill": [Call(0, 256, 1)]}
@@ -32,7 +33,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("release", type=Path, help="that release's tierserve command")
     parser.add_argument("--models", nargs="+", default=MODELS)
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "int8"], default="int8")
+    parser.add_argument("--dtype", choices=DTYPES, default="int8")
     parser.add_argument("--rounds", type=int, default=9, help="the two take turns, and the median ratio is reported")
     args = parser.parse_args()
     print(f"{machine()}\nOur speed over the release's; the targets are 1, and 0.97 for 16 streams.\n")

@@ -17,6 +17,7 @@ from tierserve.bench.wire import Target
 from tierserve.bench.workload import Call
 from tierserve.model.blocks import Network
 from tierserve.model.describe import describe
+from tierserve.model.rungs import DTYPES
 from tierserve.model.source import open_model
 from tierserve.model.spec import Tier
 
@@ -81,7 +82,7 @@ def measure(url: str, network: Network, limits: Roofline, args: argparse.Namespa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="random:shell-375m-906m")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "int8"], default="bfloat16")
+    parser.add_argument("--dtype", choices=DTYPES, default="bfloat16")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=96, help="that each of the shared streams writes")
     parser.add_argument("--rounds", type=int, default=3, help="the median is reported")

@@ -87,7 +87,7 @@ class LLM:
         tokenizer: str | None = None,
         device: Literal["auto", "cpu", "cuda", "mps"] = "auto",
         backend: Literal["auto", "native", "triton", "torch"] = "auto",
-        dtype: Literal["auto", "float32", "bfloat16", "int8"] = "auto",
+        dtype: Literal["auto", "float32", "bfloat16", "int8", "int4"] = "auto",
         threads: int | None = None,
         kv_cache_mb: float | None = None,
         rope_rounding: Literal["auto", "none", "bfloat16"] = "auto",

@@ -62,7 +62,7 @@ def test_flags_come_from_the_environment_unless_given(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("DTYPE", "int4"),
+        ("DTYPE", "int2"),
         ("THREADS", "0"),
         ("KV_CACHE_MB", "nan"),
         ("PORT", "http"),

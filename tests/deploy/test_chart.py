@@ -154,7 +154,7 @@ def test_long_release_names_stay_short_and_apart(run):
     [
         ({"replicaCount": 3}, "replicaCount"),
         ({"replicas": "two"}, "replicas"),
-        ({"flags": {"dtype": "int4"}}, "dtype"),
+        ({"flags": {"dtype": "int2"}}, "dtype"),
         ({"flags": {"api-key": "in the clear"}}, "api-key"),
         ({"model": {"source": "/models/supernet"}}, "model.volume"),
         ({"model": {"source": ["lab/small", "/models/large"]}}, "model.volume"),

@@ -140,7 +140,7 @@ def test_a_ladder_downloads_each_model_once_and_takes_the_revision_beside_a_fold
     ("other", "message"),
     [
         ("lab/net:bfloat16", "the same rung"),
-        ("lab/net:int4", "Unknown DTYPE"),
+        ("lab/net:int2", "Unknown DTYPE"),
         ("lab/shell", "is a supernet"),
         ("random:standalone-proxy", "disagree"),
     ],

@@ -89,7 +89,7 @@ def test_the_top_gives_the_name_and_the_tokenizer_and_the_shortest_context_holds
 @pytest.mark.parametrize(
     ("sources", "words"),
     [
-        (["small", "large:int4"], ["'int4' in large:int4", "float32, bfloat16, int8"]),
+        (["small", "large:int2"], ["'int2' in large:int2", "float32, bfloat16, int8, int4"]),
         (["small:"], ["Unknown DTYPE '' in small:"]),
         (["random:standalone-proxy:fp8"], ["'fp8' in random:standalone-proxy:fp8"]),
         (["small", "small"], ["small and small", "leave one out"]),
@@ -127,4 +127,4 @@ def test_the_top_gives_no_id_past_its_table(siblings):
 
 def test_a_revision_needs_a_hub_id_and_a_dtype_must_exist():
     assert "only to a Hugging Face id" in refusal("small", "large", revision="v1")
-    assert "Unknown dtype 'int4'" in refusal("small", dtype="int4")
+    assert "Unknown dtype 'int2'" in refusal("small", dtype="int2")

@@ -3,9 +3,7 @@ import pytest
 from tierserve.backends.native._kernels import instruction_sets
 
 
-@pytest.fixture(params=["avx512", "avx2", "portable"])
+@pytest.fixture(params=instruction_sets())
 def instruction_set(request, monkeypatch):
-    if request.param not in instruction_sets():
-        pytest.skip(f"this processor has no {request.param}")
     monkeypatch.setenv("TIERSERVE_ISA", request.param)
     return request.param

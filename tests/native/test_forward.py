@@ -6,15 +6,18 @@ import pytest
 import torch
 
 from tests.backends.contract import CASES, build, check_golden, check_nesting, ints
+from tests.backends.rounded import with_rounded_weights
 from tests.native.shapes import NESTED, SHAPES, odd_model
 from tierserve.backends.batch import Batch
+from tierserve.backends.native._kernels import instruction_sets
 from tierserve.backends.native.backend import NativeBackend
 from tierserve.backends.torch_backend import TorchBackend
 from tierserve.errors import TierserveError
 
-DTYPES = ["float32", "bfloat16", "int8"]
-# Relative to the logits' own size. bfloat16 rounds to 2^-9 and int8 to about 2^-7, some twenty times in two layers.
-TOLERANCES = {"float32": 1e-5, "bfloat16": 0.015, "int8": 0.05}
+DTYPES = ["float32", "bfloat16", "int8", "int4"]
+# Relative to the logits' own size. bfloat16 rounds to 2^-9, and int8 and int4 round their inputs to about 2^-7, some
+# twenty times in two layers. The twin has the same rounded weights.
+TOLERANCES = {"float32": 1e-5, "bfloat16": 0.015, "int8": 0.04, "int4": 0.04}
 
 
 def sequences(model):
@@ -25,8 +28,11 @@ def sequences(model):
 
 
 @cache
-def twin_logits(shape):
-    return build(TorchBackend, odd_model(shape)).step(sequences(odd_model(shape)))
+def twin_logits(shape, dtype):
+    def twin(network, setup):
+        return TorchBackend(with_rounded_weights(network, dtype), setup)
+
+    return build(twin, odd_model(shape)).step(sequences(odd_model(shape)))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -40,7 +46,7 @@ def test_odd_shapes_match_the_torch_twin(instruction_set, shape, dtype):
     driver = build(NativeBackend, odd_model(shape), dtype)
     assert driver.backend.instruction_set == instruction_set
     for name, logits in driver.step(sequences(odd_model(shape))).items():
-        wanted = twin_logits(shape)[name]
+        wanted = twin_logits(shape, dtype)[name]
         assert (logits - wanted).norm() < TOLERANCES[dtype] * wanted.norm()
         assert (logits - wanted).abs().max() < 20 * TOLERANCES[dtype] * wanted.std()
 
@@ -126,7 +132,8 @@ def test_a_bad_batch_is_refused_and_the_next_one_runs(changes, message):
     assert torch.equal(backend.forward(two_runs(), None), wanted)
 
 
-def test_an_unknown_instruction_set_is_refused_with_the_choices(monkeypatch):
-    monkeypatch.setenv("TIERSERVE_ISA", "mmx")
-    with pytest.raises(TierserveError, match=r"TIERSERVE_ISA.*portable"):
+@pytest.mark.parametrize("name", sorted({"mmx", "avx512", "avx-vnni", "neon-i8mm"} - set(instruction_sets())))
+def test_an_instruction_set_that_the_processor_lacks_is_refused_with_those_that_it_has(monkeypatch, name):
+    monkeypatch.setenv("TIERSERVE_ISA", name)
+    with pytest.raises(TierserveError, match=f"TIERSERVE_ISA.*{name}.*{', '.join(instruction_sets())}"):
         build(NativeBackend, odd_model("shell"))

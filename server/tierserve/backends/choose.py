@@ -16,7 +16,8 @@ from tierserve.errors import TierserveError
 from tierserve.model.blocks import Network
 from tierserve.model.describe import describe
 from tierserve.model.kv_layout import PAGE_TOKENS, KVLayout
-from tierserve.model.ladder import Ladder
+from tierserve.model.ladder import Ladder, Rung
+from tierserve.model.lineup import INTEGER_DTYPES
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +46,10 @@ def choose_device(device: str) -> str:
 def choose_setup(ladder: Ladder, device: str, threads: int | None, kv_cache_mb: float | None) -> Setup:
     """The top rung's."""
     device = choose_device(device)
-    if device != "cpu" and (names := _in_int8(ladder)):
+    if device != "cpu" and (rungs := _quantized(ladder)):
         raise TierserveError(
-            f"int8 runs on a CPU only: on {device} use --dtype bfloat16 for {names}, or add --device cpu."
+            f"{rungs[0].dtype} runs on a CPU only: on {device} use --dtype bfloat16 for {_names(rungs)}, "
+            "or add --device cpu."
         )
     given = None if kv_cache_mb is None else fit.given_frames(ladder, kv_cache_mb)
     if device == "cuda":
@@ -86,8 +88,10 @@ def _loader(ladder: Ladder, setup: Setup, name: str) -> Loader:
         else:
             torch.set_num_threads(1)  # a second pool would fight the kernels' own for the cores
             return load_native
-    if names := _in_int8(ladder):
-        raise TierserveError(f"int8 needs the native back end on a CPU: use --dtype bfloat16 for {names}.")
+    if rungs := _quantized(ladder):
+        raise TierserveError(
+            f"{rungs[0].dtype} needs the native back end on a CPU: use --dtype bfloat16 for {_names(rungs)}."
+        )
     torch.set_num_threads(setup.threads)
     return start_checked if name == "triton" or (name == "auto" and setup.device.type == "cuda") else load_torch
 
@@ -96,5 +100,9 @@ def _sampled_ids(ladder: Ladder, rung: int) -> int:
     return min(ladder.top.vocabulary.size, ladder.rungs[rung].model.spec.vocab_size)
 
 
-def _in_int8(ladder: Ladder) -> str:
-    return ", ".join(rung.model.name for rung in ladder.rungs if rung.dtype == "int8")
+def _quantized(ladder: Ladder) -> list[Rung]:
+    return [rung for rung in ladder.rungs if rung.dtype in INTEGER_DTYPES]
+
+
+def _names(rungs: list[Rung]) -> str:
+    return ", ".join(dict.fromkeys(rung.model.name for rung in rungs))

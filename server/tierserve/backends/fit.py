@@ -24,19 +24,21 @@ ID_BYTES = 4096  # for each further id: its part of the logits, and of the token
 def weight_bytes(rung: Rung, level: int | None = None) -> int:
     """Of all its tiers, or what the one at `level` uses. The embedding is a copy of its own, in 16 bits or more."""
     network = describe(rung.model)
-    matrices = [matrix for layer in network.layers for matrix in (layer.qkv, layer.out, layer.up, layer.down)]
-    blocks = [block for matrix in (*matrices, network.readout) for block in matrix.blocks]
-    blocks = [block for block in blocks if level is None or level in block.tiers]
+    weights = sum(
+        block.size * WEIGHT_BYTES[matrix.held_as(rung.dtype)]
+        for matrix in (*network.trunk, network.readout)
+        for block in matrix.blocks
+        if level is None or level in block.tiers
+    )
     width = network.spec.tiers[-1 if level is None else level].width
-    embedding = network.spec.vocab_size * width * value_bytes(rung.dtype)
-    return embedding + sum((block.stop - block.start) * block.inputs for block in blocks) * WEIGHT_BYTES[rung.dtype]
+    return int(weights) + network.spec.vocab_size * width * value_bytes(rung.dtype)
 
 
 def activation_bytes(rung: Rung, max_rows: int, max_outputs: int) -> int:
     spec, top = rung.model.spec, rung.model.spec.tiers[-1]
     records = describe(rung.model).layers[0].qkv.outputs
     features = 2 * top.width + records + 2 * top.heads * spec.head_dim + top.ffn_width
-    row = features * WEIGHT_BYTES[rung.dtype] + 2 * top.width * 4  # the residual stream is float32, and is held twice
+    row = features * value_bytes(rung.dtype) + 2 * top.width * 4  # the residual stream is float32, and is held twice
     return max_rows * row + LOGIT_COPIES * max_outputs * spec.vocab_size * 4
 
 
@@ -147,6 +149,8 @@ def _advice(ladder: Ladder, room: int, on_gpu: bool) -> str:
         fixes.append("use --dtype bfloat16")
     elif "bfloat16" in dtypes and not on_gpu:
         fixes.append("use --dtype int8")
+    elif "int8" in dtypes:
+        fixes.append("use --dtype int4")
     if len(ladder.rungs) > 1:
         fixes.append("leave out a rung")
     elif len(ladder.top.spec.tiers) > 1:

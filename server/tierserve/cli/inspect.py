@@ -88,9 +88,9 @@ def _tier_table(facts: dict[str, Any], columns: dict[str, str]) -> list[str]:
 def _supernet_text(facts: dict[str, Any]) -> list[str]:
     title = "{name}: family {family}, {layers} layers, vocabulary {vocab_size:,}, context {context:,}"
     if facts["tiers"][0]["dtype"] == "float32":
-        notes = ["KV bytes are for float32; bfloat16 and int8 take half as many."]
+        notes = ["KV bytes are for float32; the other types take half as many."]
     else:
-        notes = ["KV bytes are for bfloat16 and int8; float32 takes twice as many."]
+        notes = ["KV bytes are for bfloat16, int8 and int4; float32 takes twice as many."]
     if facts["moves"]:
         notes.append(
             "KV nests: a request moves down a tier at no cost. A move up costs a prefill."

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from math import ceil
 
 import numpy as np
 
@@ -20,6 +21,7 @@ SECONDS_PER_CASE = 0.1
 MAX_REPEATS = 5
 SLOW_STEP = 0.3  # seconds, past which no larger case is tried
 LEAST_CASES = 5
+MOST_KV_BYTES = 128 * 2**20  # more than most caches; the rest of the pool stays untouched
 
 
 def footprint_of(rung: Rung) -> Footprint:
@@ -27,11 +29,11 @@ def footprint_of(rung: Rung) -> Footprint:
         weights = Counter[range]()
         for matrix in matrices:
             for block in matrix.blocks:
-                weights[block.tiers] += (block.stop - block.start) * block.inputs
+                weights[block.tiers] += block.size
         return tuple(weights.items())
 
     network, spec = describe(rung.model), rung.model.spec
-    trunk = parts(matrix for layer in network.layers for matrix in (layer.qkv, layer.out, layer.up, layer.down))
+    trunk = parts(network.trunk)
     return Footprint(trunk, parts([network.readout]), tuple(map(spec.kv_values, spec.tiers)), WEIGHT_BYTES[rung.dtype])
 
 
@@ -86,9 +88,9 @@ def _batch(backends: Backends, top: ServedTier, case: Case) -> tuple[Batch, Draw
     levels, starts, lengths = np.array(case, np.int32).T.copy()
     shape = len(case), top.kv_heads, blocks_for(int((starts + lengths).max()))
     paging, count = backends.layout.pagings[top.rung], int(np.prod(shape))
-    frames = list(range(min(paging.frames_for(count), backends.layout.frames)))
-    if len(backends.rungs) > 1:
-        backends.clear(frames)
+    most = min(ceil(MOST_KV_BYTES / backends.layout.frame_bytes), backends.layout.frames)
+    frames = list(range(min(paging.frames_for(count), most)))
+    backends.clear(frames)  # memory that was never written is one page of zeros, which reads too fast
     pages = np.resize(np.array(paging.pages(frames, count), np.int32), shape)
     tokens = np.arange(lengths.sum(), dtype=np.int32) % backends.rungs[top.rung].setup.sampled_ids
     last_rows, ones = lengths.cumsum(dtype=np.int32) - 1, np.ones(len(case), np.float32)

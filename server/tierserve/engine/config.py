@@ -11,7 +11,7 @@ from tierserve.scheduling.policy import Policy
 class EngineConfig:
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     backend: Literal["auto", "native", "triton", "torch"] = "auto"
-    dtype: Literal["auto", "float32", "bfloat16", "int8"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "int8", "int4"] = "auto"
     threads: int | None = None  # by default, what the CPU quota and the affinity mask allow
     kv_cache_mb: float | None = None  # by default, sized from the model and the free memory
     max_running: int = 256

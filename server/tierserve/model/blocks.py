@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from tierserve.model.lineup import DType
 from tierserve.model.spec import Activation, Span, Spec
 
 Read = Callable[[], Tensor]  # gives a CPU tensor of any float type and any strides
@@ -27,12 +28,21 @@ class Block:
     scale: float = 1.0
     bias: Read | None = None  # [stop - start]
 
+    @property
+    def size(self) -> int:
+        return (self.stop - self.start) * self.inputs
+
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
     """The blocks that hold a given tier tile that tier's outputs from 0, with no gap or overlap."""
 
-    blocks: tuple[Block, ...]
+    blocks: tuple[Block, ...]  # lowest tiers first
+    sensitive: bool = False  # four bits would cost too much here
+
+    def held_as(self, dtype: DType) -> DType:
+        """In a model of that type."""
+        return "int8" if dtype == "int4" and self.sensitive else dtype
 
     @property
     def outputs(self) -> int:
@@ -86,3 +96,7 @@ class Network:
     layers: tuple[Layer, ...]
     final_norm: Norm
     readout: Matrix
+
+    @property
+    def trunk(self) -> list[Matrix]:
+        return [matrix for layer in self.layers for matrix in (layer.qkv, layer.out, layer.up, layer.down)]

@@ -1,7 +1,7 @@
 """Turns a model of any family into the block description. Nothing large is read until a back end asks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
@@ -59,6 +59,7 @@ def describe(model: Model) -> Network:
         prefix, matrix = f"blocks.{index}", partial(_matrix, model, index)
         order = paired_order(spec.head_dim, spec.rotary(index))
         records = ("attn.qkv", "attn.gate") if spec.gated_attention else ("attn.qkv",)
+        down_matrix = matrix(down, ("mlp.w2",), _alone, spec.branch_scale / spec.ffn_expansion)
         return Layer(
             attn_norm=norm(f"{prefix}.attn_norm.weight"),
             qkv=matrix(attention, records, partial(_records, order)),
@@ -75,7 +76,8 @@ def describe(model: Model) -> Network:
             ffn_norm=norm(f"{prefix}.ffn_norm.weight"),
             up=matrix(up, ("mlp.w1", "mlp.w3"), _interleaved),
             activation=spec.activation,
-            down=matrix(down, ("mlp.w2",), _alone, spec.branch_scale / spec.ffn_expansion),
+            # In SmolLM2 the last one alone would cause an eighth to a quarter of int4's error.
+            down=replace(down_matrix, sensitive=index == spec.n_layers - 1),
             ffn_branch_norm=norm(f"{prefix}.ffn_branch_norm.weight") if spec.branch_norms else None,
         )
 
@@ -88,7 +90,7 @@ def describe(model: Model) -> Network:
             tuple(spec.terminal_spans(tier.size) for tier in spec.tiers),
             tuple(gain(effective.terminal_gain_name(model, tier.size), tier.width) for tier in spec.tiers),
         ),
-        readout=Matrix(tuple(_readout(model, step) for step in readout)),
+        readout=Matrix(tuple(_readout(model, step) for step in readout), sensitive=True),
     )
 
 

@@ -99,7 +99,7 @@ def refuse_local_gguf(source: str) -> None:
 def gguf_refusal(source: str, original: str | None = None) -> ModelError:
     return ModelError(
         f"{source} is in the GGUF format, which tierserve does not read: give the original repository"
-        f"{f', {original},' if original else ''} with --dtype int8 to quantize it as it loads."
+        f"{f', {original},' if original else ''} with --dtype int8 or int4 to quantize it as it loads."
     )
 
 

@@ -13,7 +13,7 @@ from tierserve.model.model import Model
 from tierserve.model.spec import FIVE_TIER_NAMES, Rounding
 
 DEFAULT_DTYPE: DType = "bfloat16"
-WEIGHT_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "int8": 1}
+WEIGHT_BYTES: dict[DType, float] = {"float32": 4, "bfloat16": 2, "int8": 1, "int4": 4.25 / 8}  # with its scales
 
 
 @dataclass(frozen=True)

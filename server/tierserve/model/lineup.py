@@ -7,7 +7,8 @@ from typing import Literal, Protocol, TypeVar
 
 from tierserve.errors import InvalidRequest
 
-DType = Literal["float32", "bfloat16", "int8"]
+DType = Literal["float32", "bfloat16", "int8", "int4"]
+INTEGER_DTYPES: tuple[DType, ...] = ("int8", "int4")
 
 
 class _Named(Protocol):

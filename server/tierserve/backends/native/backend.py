@@ -49,6 +49,7 @@ class NativeBackend:
         workspace, paging = shared or (Workspace(setup.threads, alone.pool_bytes), alone.pagings[0])
         recorder = Recorder(network.spec, setup, self.instruction_set, workspace, paging)
         forward(network, recorder)
+        recorder.load()
         self._program = recorder.program
         self._program.claim_memory()
         if shared is None:

@@ -1,8 +1,8 @@
-"""Turns the forward pass into a C++ program, packing each weight as it goes by."""
+"""Turns the forward pass into a C++ program, and then packs its weights one tensor at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from torch import Tensor
@@ -10,11 +10,12 @@ from torch import Tensor
 from tierserve.backends.base import Setup
 from tierserve.backends.batch import Floats
 from tierserve.backends.native import _kernels as kernels
+from tierserve.backends.quantize import boosted_blocks
 from tierserve.model.blocks import Attention, Matrix, Norm, Read
 from tierserve.model.kv_layout import Paging
 from tierserve.model.spec import Activation, Spec
 
-SLICE_ROWS = 512  # of a weight are held in float32 at a time; it is a whole number of panels
+SLICE_ROWS = 256  # of a weight are held in float32 at a time; it is a whole number of panels
 GATES: dict[Activation, kernels.Epilogue] = {"silu": kernels.Epilogue.swiglu, "gelu_tanh": kernels.Epilogue.geglu}
 
 
@@ -30,7 +31,8 @@ class Recorder:
     def __init__(
         self, spec: Spec, setup: Setup, instruction_set: str, workspace: kernels.Workspace, paging: Paging
     ) -> None:
-        self._top = spec.tiers[-1]
+        self._top, self._dtype, self._vocab_size = spec.tiers[-1], setup.dtype, spec.vocab_size
+        self._loads: list[tuple[int, Callable[[], None]]] = []  # each with the size of the largest tensor that it reads
         self._head_dim = spec.head_dim
         self._layer_stride = paging.layer_stride
         context = setup.context(spec)
@@ -56,11 +58,16 @@ class Recorder:
         self._buffer = cache(lambda operation, width: program.buffer(width))
         self._table = cache(lambda angles: program.rotary_table(_floats(angles(context))))
 
+    def load(self) -> None:
+        """The largest come first, so that their copies are gone before the rest have taken their memory."""
+        for _, load in sorted(self._loads, key=lambda entry: -entry[0]):
+            load()
+        kernels.trim_heap()
+
     def embed(self, table: Read, scale: float) -> Rows:
         y = self._buffer("embed", self._top.width)
         self.program.embed(y, scale)
-        for first, values in _slices(table()):
-            self.program.load_embedding(first, values)
+        self._loads.append((self._vocab_size * self._top.width, partial(self._load_embedding, table)))
         return Rows(y)
 
     def norm(self, x: Rows, norm: Norm) -> Rows:
@@ -74,7 +81,6 @@ class Recorder:
         gains = [_floats(read()) if read else np.empty(0, np.float32) for read in (attention.q_gain, attention.k_gain)]
         table, first_tile = self._table(attention.angles), attention.layer * self._layer_stride
         self.program.attend(first_tile, records.buffer, y, table, attention.window, attention.scale, *gains)
-        kernels.trim_heap()  # once a layer
         return Rows(y)
 
     def glu(self, x: Rows, matrix: Matrix, activation: Activation) -> Rows:
@@ -89,8 +95,8 @@ class Recorder:
 
     def readout(self, x: Rows, norm: Norm, matrix: Matrix) -> Rows:
         """The logits go to the program's own buffer."""
-        self._load(self.program.readout(_blocks(matrix), self._norm(norm), x.buffer), matrix)
-        kernels.trim_heap()
+        dtype = kernels.DType[matrix.held_as(self._dtype)]
+        self._plan_load(self.program.readout(_blocks(matrix), dtype, self._norm(norm), x.buffer), matrix)
         return x
 
     def _norm(self, norm: Norm) -> kernels.Norm:
@@ -98,16 +104,28 @@ class Recorder:
         return self.program.norm(spans, [_floats(read()) for read in norm.gains])
 
     def _product(self, x: Rows, matrix: Matrix, epilogue: kernels.Epilogue, y: kernels.Buffer) -> Rows:
-        self._load(self.program.linear(_blocks(matrix), epilogue, x.norm, x.buffer, y), matrix)
+        dtype = kernels.DType[matrix.held_as(self._dtype)]
+        self._plan_load(self.program.linear(_blocks(matrix), dtype, epilogue, x.norm, x.buffer, y), matrix)
         return Rows(y)
 
-    def _load(self, product: kernels.Product, matrix: Matrix) -> None:
-        # The largest comes first, so that its float32 copy is gone before the rest have taken their memory.
-        for index, block in sorted(enumerate(matrix.blocks), key=lambda entry: -entry[1].inputs):
-            for first, values in _slices(block.read()):
+    def _plan_load(self, product: kernels.Product, matrix: Matrix) -> None:
+        self._loads.append((max(block.size for block in matrix.blocks), partial(self._load_matrix, product, matrix)))
+
+    def _load_embedding(self, table: Read) -> None:
+        for first, values in _slices(table()):
+            self.program.load_embedding(first, values)
+
+    def _load_matrix(self, product: kernels.Product, matrix: Matrix) -> None:
+        factors: dict[int, Tensor] = {}
+        for index, (block, weight, boosts) in enumerate(boosted_blocks(matrix, self._dtype)):
+            for first, values in _slices(weight, boosts):
                 self.program.load_block(product, index, first, values)
             if block.bias:
                 self.program.load_bias(product, index, _floats(block.bias()))
+            if boosts is not None:
+                factors |= dict.fromkeys(block.tiers, boosts.reciprocal())
+        for tier, inverses in factors.items():
+            self.program.load_input_factors(product, tier, _floats(inverses))
 
 
 def _blocks(matrix: Matrix) -> list[kernels.Block]:
@@ -121,6 +139,7 @@ def _floats(tensor: Tensor) -> Floats:
     return tensor.detach().float().contiguous().numpy()
 
 
-def _slices(weight: Tensor) -> Iterator[tuple[int, Floats]]:
+def _slices(weight: Tensor, boosts: Tensor | None = None) -> Iterator[tuple[int, Floats]]:
     for first in range(0, len(weight), SLICE_ROWS):
-        yield first, _floats(weight[first : first + SLICE_ROWS])
+        rows = weight[first : first + SLICE_ROWS]
+        yield first, _floats(rows if boosts is None else rows * boosts)

@@ -21,6 +21,7 @@ from tierserve.backends.triton.tiles import INTERPRETER, Target, padded_counts, 
 from tierserve.errors import TierserveError
 from tierserve.model.blocks import Network
 from tierserve.model.kv_layout import KVLayout
+from tierserve.model.lineup import INTEGER_DTYPES
 
 
 def load_triton(rungs: Sequence[tuple[Network, Setup]], layout: KVLayout) -> Backends:
@@ -82,8 +83,8 @@ class TritonBackend:
 
 
 def check_setup(setup: Setup) -> None:
-    if setup.dtype == "int8":
-        raise TierserveError("int8 needs the native back end on a CPU: use --dtype bfloat16.")
+    if setup.dtype in INTEGER_DTYPES:
+        raise TierserveError(f"{setup.dtype} needs the native back end on a CPU: use --dtype bfloat16.")
     if setup.device.type != "cuda" and not INTERPRETED:
         raise TierserveError("The Triton back end needs --device cuda, or TRITON_INTERPRET=1 to run it slowly.")
 

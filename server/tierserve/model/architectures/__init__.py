@@ -21,7 +21,8 @@ def find_adapter(config: Config) -> Adapter:
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
         raise ModelError(
             f"These weights are quantized{f' with {str(method).upper()}' if method else ''} ('quantization_config'), "
-            "which is not supported: give the original repository that they were made from, with --dtype int8."
+            "which is not supported: give the original repository that they were made from, "
+            "with --dtype int8 or int4."
         )
     classes, kind = config.get("architectures"), config.get("model_type")
     for adapter in adapters():

@@ -54,7 +54,8 @@ char* Arena::take(size_t bytes) {
     void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
     if (start == MAP_FAILED) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE
-    madvise(start, size, MADV_HUGEPAGE);  // with small pages, the weight stream stalls on a TLB miss every 4 KB
+    // With small pages, the weight stream stalls on a TLB miss every 4 KB.
+    madvise(start, size, huge_pages_ ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 #endif
     mappings_.push_back({static_cast<char*>(start), size, 0});
   }

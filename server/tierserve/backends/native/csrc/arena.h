@@ -1,4 +1,4 @@
-// Zeroed, line-aligned memory that lives as long as its arena, in huge pages where the system has them.
+// Zeroed, line-aligned memory that lives as long as its arena, by default in huge pages where the system has them.
 #pragma once
 
 #include <cstddef>
@@ -12,7 +12,7 @@ void trim_heap();
 
 class Arena {
  public:
-  Arena() = default;
+  explicit Arena(bool huge_pages = true) : huge_pages_(huge_pages) {}
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
   ~Arena();
@@ -33,6 +33,7 @@ class Arena {
 
   char* take(size_t bytes);
 
+  const bool huge_pages_;
   std::vector<Mapping> mappings_;
 };
 

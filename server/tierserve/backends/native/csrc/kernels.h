@@ -1,4 +1,4 @@
-// The kernels of one instruction set and weight type. Each does one task on one thread, and allocates nothing.
+// The kernels of one instruction set. Each does one task on one thread, and allocates nothing.
 #pragma once
 
 #include <string>
@@ -33,23 +33,28 @@ struct Draw {
   uint64_t key;
 };
 
-struct Kernels {
-  int panel_outputs, tile_rows;
-  int depth;        // weights in a 32-bit word
-  int input_bytes;  // of a value in an Operand
-  int cache_bytes;  // of a value in the KV cache or the embedding
+// For one type of weight.
+struct ProductKernels {
+  int input_bytes;                    // of a value in an Operand
+  size_t (*group_bytes)(int inputs);  // in a panel
 
   // `weights` is the panel's rows of the block, row-major.
   void (*pack_panel)(const Matrix&, const Block&, int panel, const float* weights);
-  void (*pack_embedding)(const float* values, int count, char* packed);
-  void (*embed)(const char* packed, int count, float scale, float* values);
-  // y += norm(x), which overwrites x.
-  void (*add_norm)(const Norm&, int tier, float* x, float* y);
-
   // Normalises a row if there is a norm, and puts it in the operand. Scratch: the row.
   void (*stage)(const Matrix&, const Norm*, int tier, const float* x, const Operand&, int row, float* scratch);
   // `upcoming` is the panel to prefetch.
   void (*multiply)(const Matrix&, const Patch&, const Operand&, const Buffer& y, const char* upcoming);
+};
+
+struct Kernels {
+  int panel_outputs, tile_rows;
+  int cache_bytes;             // of a value in the KV cache or the embedding
+  ProductKernels products[4];  // by DType
+
+  void (*pack_embedding)(const float* values, int count, char* packed);
+  void (*embed)(const char* packed, int count, float scale, float* values);
+  // y += norm(x), which overwrites x.
+  void (*add_norm)(const Norm&, int tier, float* x, float* y);
 
   // Both need attention_scratch() floats. `upcoming` is the tile whose keys to prefetch.
   void (*store_kv)(const Attention&, const Step&, int row, float* scratch);
@@ -60,12 +65,9 @@ struct Kernels {
   int (*sample)(const float* logits, int ids, const Draw&, float* scratch);
 };
 
-Kernels portable_kernels(DType);
-Kernels avx2_kernels(DType);
-Kernels avx512_kernels(DType);
-
 // The instruction sets that this processor runs, best first.
 std::vector<std::string> instruction_sets();
+// The model's type settles that of the KV cache and the embedding. Each product names its own.
 Kernels choose_kernels(const std::string& instruction_set, DType);
 
 }  // namespace tierserve

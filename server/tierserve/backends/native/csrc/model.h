@@ -8,17 +8,24 @@
 
 namespace tierserve {
 
-enum class DType { float32, bfloat16, int8 };
+enum class DType { float32, bfloat16, int8, int4 };
 
 struct BFloat16 {
   uint16_t bits;
 };
 
+struct Int4 {};
+
 constexpr int kPageTokens = 16;  // PAGE_TOKENS of batch.py
 constexpr int kLineBytes = 64;
 
-// The inputs that share one int8 scale. Rescaling after 64 costs a tile a tenth of its time; after 32, a fifth.
+// The inputs that share one scale, as do an output's int4 weights for them. Rescaling after 64 costs a tile a tenth of
+// its time; after 32, a fifth.
 constexpr int kGroupInputs = 64;
+
+// The most rows in a patch. Their inputs stay in the cache while the panels stream past (144 rows of 2,048 bfloat16
+// values take 576 KB), and this many do enough arithmetic to hide the reading of the weights once for each band.
+constexpr int kBandRows = 144;
 
 constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
 constexpr int round_up(int count, int unit) { return ceil_div(count, unit) * unit; }
@@ -71,6 +78,7 @@ struct Matrix {
   std::vector<Block> blocks;
   std::vector<Group> groups;
   std::vector<int> groups_of_tier;
+  std::vector<const float*> input_factors;  // by tier; null where the inputs are taken as they are
   Epilogue epilogue;
 };
 

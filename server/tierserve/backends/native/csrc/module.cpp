@@ -54,7 +54,8 @@ NB_MODULE(_kernels, module) {
   nb::enum_<DType>(module, "DType")
       .value("float32", DType::float32)
       .value("bfloat16", DType::bfloat16)
-      .value("int8", DType::int8);
+      .value("int8", DType::int8)
+      .value("int4", DType::int4);
   nb::enum_<Epilogue>(module, "Epilogue")
       .value("store", Epilogue::store)
       .value("add", Epilogue::add)
@@ -103,7 +104,7 @@ NB_MODULE(_kernels, module) {
            })
       .def("embed", &Program::embed)
       .def("add_norm", &Program::add_norm)
-      .def("linear", &Program::linear, "blocks"_a, "epilogue"_a, "norm"_a.none(), "x"_a, "y"_a, borrowed)
+      .def("linear", &Program::linear, "blocks"_a, "dtype"_a, "epilogue"_a, "norm"_a.none(), "x"_a, "y"_a, borrowed)
       .def("readout", &Program::readout, borrowed)
       .def("attend",
            [](Program& self, size_t first_tile, Buffer records, Buffer y, Buffer angles, int window, float scale,
@@ -120,6 +121,8 @@ NB_MODULE(_kernels, module) {
            })
       .def("load_bias", [](Program& self, Product& product, int block,
                            Array<float> values) { self.load_bias(product, block, copy(values)); })
+      .def("load_input_factors", [](Program& self, Product& product, int tier,
+                                    Array<float> values) { self.load_input_factors(product, tier, copy(values)); })
       .def("claim_memory", &Program::claim_memory)
       .def("forward", forward)
       .def("sample", sample)

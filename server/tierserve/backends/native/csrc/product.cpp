@@ -6,10 +6,6 @@
 namespace tierserve {
 namespace {
 
-// A band's inputs stay in L2 while the panels stream past (144 rows of 2,048 bfloat16 values take 576 KB),
-// and this many rows do enough arithmetic to hide the reading of the weights once for each band.
-constexpr int kBandRows = 144;
-
 std::vector<Group> cut_into_groups(const std::vector<Block>& blocks) {
   std::set<int> edges;
   for (const Block& block : blocks) edges.insert(block.inputs);
@@ -22,22 +18,22 @@ std::vector<Group> cut_into_groups(const std::vector<Block>& blocks) {
 
 }  // namespace
 
-Product::Product(std::vector<Block> blocks, Epilogue epilogue, const Norm* norm, Buffer x, Buffer y,
-                 const Staircase* staircase, int tiers, const Kernels& kernels)
-    : matrix{blocks, cut_into_groups(blocks), std::vector<int>(tiers), epilogue},
+Product::Product(std::vector<Block> blocks, DType dtype, Epilogue epilogue, const Norm* norm, Buffer x, Buffer y,
+                 const Staircase* staircase, int tiers, const Kernels& all)
+    : matrix{blocks, cut_into_groups(blocks), std::vector<int>(tiers), std::vector<const float*>(tiers), epilogue},
+      kernels(all.products[int(dtype)]),
       norm(norm),
       x(x),
       y(y),
       staircase(staircase) {
   for (Block& block : matrix.blocks) {
-    size_t words = 1;  // for each output: its scale, then its weights
+    block.panels = ceil_div(block.stop - block.start, all.panel_outputs);
+    block.panel_bytes = all.panel_outputs * sizeof(float);  // the outputs' scales
     for (const Group& group : matrix.groups) {
       if (group.start >= block.inputs) break;
       block.groups++;
-      words += ceil_div(group.size, kernels.depth);
+      block.panel_bytes += kernels.group_bytes(group.size);
     }
-    block.panels = ceil_div(block.stop - block.start, kernels.panel_outputs);
-    block.panel_bytes = words * kernels.panel_outputs * sizeof(uint32_t);
     for (int tier = block.first_tier; tier < block.stop_tier; tier++)
       matrix.groups_of_tier.at(tier) = std::max(matrix.groups_of_tier.at(tier), block.groups);
   }

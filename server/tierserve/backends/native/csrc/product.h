@@ -8,13 +8,14 @@ namespace tierserve {
 class Product {
  public:
   Matrix matrix;
+  const ProductKernels& kernels;
   const Norm* norm;  // of the inputs, or null
   Buffer x, y;
   const Staircase* staircase;
   const Product* next = nullptr;  // whose weights are read after these
 
   // Cuts the blocks into groups and panels, and so fixes their sizes in memory.
-  Product(std::vector<Block> blocks, Epilogue, const Norm*, Buffer x, Buffer y, const Staircase*, int tiers,
+  Product(std::vector<Block> blocks, DType, Epilogue, const Norm*, Buffer x, Buffer y, const Staircase*, int tiers,
           const Kernels&);
 
   // Plans this step's patches.

@@ -22,8 +22,8 @@ class Program {
   Buffer rotary_table(const float* values, int rows, int columns);
   void embed(Buffer y, float scale);
   void add_norm(const Norm&, Buffer x, Buffer y);
-  Product& linear(std::vector<Block>, Epilogue, const Norm*, Buffer x, Buffer y);
-  Product& readout(std::vector<Block>, const Norm*, Buffer x);
+  Product& linear(std::vector<Block>, DType, Epilogue, const Norm*, Buffer x, Buffer y);
+  Product& readout(std::vector<Block>, DType, const Norm*, Buffer x);
   // Page 0 of this layer is tile `first_tile` of the KV pool. The gains are empty where heads are not normalised.
   void attend(size_t first_tile, Buffer records, Buffer y, Buffer angles, int window, float scale,
               const std::vector<float>& query_gain, const std::vector<float>& key_gain);
@@ -32,6 +32,7 @@ class Program {
   void load_embedding(int first, const float* values, int rows, int columns);
   void load_block(const Product&, int block, int first, const float* values, int rows, int columns);
   void load_bias(Product&, int block, const std::vector<float>& values);
+  void load_input_factors(Product&, int tier, const std::vector<float>& values);
 
   // Comes after the loading, whose float32 copies are then gone.
   void claim_memory() { arena_.populate(); }
@@ -43,7 +44,7 @@ class Program {
   float* logits() const { return logits_.data; }
 
  private:
-  Product& add_product(std::vector<Block>, Epilogue, const Norm*, Buffer x, Buffer y, const Staircase&);
+  Product& add_product(std::vector<Block>, DType, Epilogue, const Norm*, Buffer x, Buffer y, const Staircase&);
   const float* keep(const std::vector<float>&);
   char* embedding(int id) const;
   void reserve_scratch(size_t floats);
@@ -74,7 +75,7 @@ class Program {
   Buffer logits_;
   Buffer scratch_{nullptr, 0};  // a row for each thread
   Operand operand_{nullptr, nullptr, 0};
-  size_t operand_groups_ = 0;
+  size_t operand_groups_ = 0, operand_bytes_ = 0;  // of a row
 };
 
 }  // namespace tierserve

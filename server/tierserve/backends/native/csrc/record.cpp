@@ -55,27 +55,27 @@ void Program::add_norm(const Norm& norm, Buffer x, Buffer y) {
   operations_.push_back([this, &norm, x, y] { run_add_norm(norm, x, y); });
 }
 
-Product& Program::linear(std::vector<Block> blocks, Epilogue epilogue, const Norm* norm, Buffer x, Buffer y) {
-  return add_product(std::move(blocks), epilogue, norm, x, y, step_.trunk);
+Product& Program::linear(std::vector<Block> blocks, DType dtype, Epilogue epilogue, const Norm* norm, Buffer x,
+                         Buffer y) {
+  return add_product(std::move(blocks), dtype, epilogue, norm, x, y, step_.trunk);
 }
 
-Product& Program::readout(std::vector<Block> blocks, const Norm* norm, Buffer x) {
-  return add_product(std::move(blocks), Epilogue::store, norm, x, logits_, step_.outputs);
+Product& Program::readout(std::vector<Block> blocks, DType dtype, const Norm* norm, Buffer x) {
+  return add_product(std::move(blocks), dtype, Epilogue::store, norm, x, logits_, step_.outputs);
 }
 
-Product& Program::add_product(std::vector<Block> blocks, Epilogue epilogue, const Norm* norm, Buffer x, Buffer y,
-                              const Staircase& staircase) {
+Product& Program::add_product(std::vector<Block> blocks, DType dtype, Epilogue epilogue, const Norm* norm, Buffer x,
+                              Buffer y, const Staircase& staircase) {
   Product* previous = products_.empty() ? nullptr : &products_.back();
   Product& product =
-      products_.emplace_back(std::move(blocks), epilogue, norm, x, y, &staircase, int(widths_.size()), kernels_);
+      products_.emplace_back(std::move(blocks), dtype, epilogue, norm, x, y, &staircase, int(widths_.size()), kernels_);
   if (previous) previous->next = &product;
   for (Block& block : product.matrix.blocks) block.weights = arena_.allocate<char>(block.panels * block.panel_bytes);
-  if (product.matrix.groups.size() > operand_groups_) {
-    operand_groups_ = product.matrix.groups.size();
-    const size_t groups = operand_groups_ * std::max(limits_.rows, limits_.outputs);
-    operand_.values = arena_.allocate<char>(groups * kGroupInputs * kernels_.input_bytes);
-    operand_.scales = arena_.allocate<Operand::Scale>(groups);
-  }
+  const size_t groups = product.matrix.groups.size(), bytes = groups * kGroupInputs * product.kernels.input_bytes;
+  const size_t rows = std::max(limits_.rows, limits_.outputs);
+  if (groups > operand_groups_) operand_.scales = arena_.allocate<Operand::Scale>((operand_groups_ = groups) * rows);
+  if (bytes > operand_bytes_) operand_.values = arena_.allocate<char>((operand_bytes_ = bytes) * rows);
+  reserve_scratch(groups * kGroupInputs);
   operations_.push_back([this, &product] { run_product(product); });
   return product;
 }
@@ -106,7 +106,8 @@ void Program::load_block(const Product& product, int index, int first, const flo
   if (first < 0 || first % unit || rows > left || (rows < left && rows % unit) || columns != block.inputs)
     throw std::invalid_argument("A weight does not have the shape that its block gives.");
   pool_.run(ceil_div(rows, unit), [&](Task task) {
-    kernels_.pack_panel(product.matrix, block, first / unit + task.index, values + size_t(task.index) * unit * columns);
+    const float* weights = values + size_t(task.index) * unit * columns;
+    product.kernels.pack_panel(product.matrix, block, first / unit + task.index, weights);
   });
 }
 
@@ -118,6 +119,12 @@ void Program::load_bias(Product& product, int index, const std::vector<float>& v
   for (int output = 0; output < outputs; output++)
     lanes[output / unit * unit + lane_of(product.matrix.epilogue, output % unit, unit)] = values[output];
   block.bias = keep(lanes);
+}
+
+void Program::load_input_factors(Product& product, int tier, const std::vector<float>& values) {
+  const Group last = product.matrix.groups.at(product.matrix.groups_of_tier.at(tier) - 1);
+  if (int(values.size()) != last.start + last.size) throw std::invalid_argument("There must be a factor for each input.");
+  product.matrix.input_factors[tier] = keep(values);
 }
 
 }  // namespace tierserve

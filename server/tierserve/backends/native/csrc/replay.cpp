@@ -62,8 +62,8 @@ void Program::run_product(const Product& product) {
   const std::vector<Staircase::Row>& rows = product.staircase->rows;
   const Operand operand{operand_.values, operand_.scales, int(rows.size())};
   for_rows(operand.rows, [&](int row, float* scratch) {
-    kernels_.stage(product.matrix, product.norm, rows[row].tier, product.x.row(rows[row].source), operand, row,
-                   scratch);
+    const float* x = product.x.row(rows[row].source);
+    product.kernels.stage(product.matrix, product.norm, rows[row].tier, x, operand, row, scratch);
   });
   pool_.run(product.patches(), [&](Task task) {
     const Patch patch = product.patch(task.index);
@@ -74,7 +74,7 @@ void Program::run_product(const Product& product) {
       const int first = pool_.first_task(next->patches(), task.thread);
       if (first < next->patches()) upcoming = next->patch(first);
     }
-    kernels_.multiply(product.matrix, patch, operand, product.y, weights_of(upcoming));
+    product.kernels.multiply(product.matrix, patch, operand, product.y, weights_of(upcoming));
   });
 }
 

@@ -12,7 +12,7 @@ namespace tierserve {
 class Workspace {
  public:
   Workspace(int threads, size_t kv_bytes)
-      : pool(threads), kv_bytes_(kv_bytes), kv_(arena_.allocate<char>(kv_bytes + kSlackBytes)) {}
+      : pool(threads), kv_bytes_(kv_bytes), kv_(kv_arena_.allocate<char>(kv_bytes + kSlackBytes)) {}
 
   char* kv() const { return kv_; }
   size_t kv_bytes() const { return kv_bytes_; }
@@ -24,15 +24,15 @@ class Workspace {
     return activations_[slot].data;
   }
 
-  // Comes after every program has loaded, so that the KV pool and the loading's copies are never held together.
+  // Of the activations. The KV pool's is taken only as it is written.
   void claim_memory() { arena_.populate(); }
 
   Pool pool;
   std::mutex running;  // the GIL is released, so two Python threads could call at once
 
  private:
-  // Attention may read one panel past the values of the last page. A panel is two vectors, each a line at most.
-  static constexpr size_t kSlackBytes = 2 * kLineBytes;
+  // Attention may read four vectors past the values of the last page, each a line at most.
+  static constexpr size_t kSlackBytes = 4 * kLineBytes;
 
   struct Activation {
     float* data = nullptr;
@@ -40,6 +40,7 @@ class Workspace {
   };
 
   Arena arena_;
+  Arena kv_arena_{false};  // a first token would wait for a huge page to be zeroed in every layer
   const size_t kv_bytes_;
   char* const kv_;
   std::vector<Activation> activations_;

@@ -17,25 +17,62 @@ INLINE size_t staged(size_t row, size_t index) {
 // A line more than is needed, so that the rows fall into different sets of the cache.
 inline size_t score_stride(int context) { return round_up(context, kGroupInputs) + kLineBytes / sizeof(float); }
 
-// One head, then the tile's queries, scores and shares.
+// A few rows take more vectors of outputs at once, or each sum would wait for the one before it.
+constexpr int kMostColumns = 4;
+constexpr int columns_for(int rows) { return (rows + 1) * kMostColumns < 2 * kTileRows + 2 ? kMostColumns : 2; }
+
+// One head, then the tile's queries, scores and shares. The mixed values take the queries' place.
 inline size_t attention_scratch(int head_size, int context) {
   return (kTileRows + 1) * size_t(round_up(head_size, kGroupInputs)) + 2 * kTileRows * score_stride(context);
 }
 
-// Prefetches the values of the positions that it scores.
+// What a thread reads, in order, by halves of pages: a tile's keys, its values, and the upcoming tile's keys.
+template <class F>
+struct Reading {
+  static constexpr int kHalvesAhead = 4;  // like kPrefetchBytes, for heads of 64
+
+  Pages<F> own, upcoming;
+  int pages, upcoming_pages;
+
+  INLINE const char* half(int index) const {
+    if (index < pages) return own.keys(index * kPageTokens);
+    if (index < 2 * pages) return own.values((index - pages) * kPageTokens);
+    return upcoming.keys(least(index - 2 * pages, upcoming_pages - 1) * kPageTokens);
+  }
+
+  INLINE const char* ahead_of(int index) const { return half(index + least(kHalvesAhead, pages)); }
+};
+
+// Prefetches the place that it reads, in a later half page.
+template <int columns>
+struct PageCursor {
+  const char *at[columns], *ahead[columns];
+  size_t pace, offset = 0;
+
+  INLINE Words word(int index, int column) const { return read<Words>(at[column] + offset + index * pace); }
+
+  INLINE void advance(int words) {
+    UNROLL for (int column = 0; column < columns; column += kLineBytes / sizeof(Words)) prefetch(ahead[column] + offset);
+    offset += words * pace;
+  }
+};
+
 template <class F, int rows>
-__attribute__((noinline)) void score(const typename F::Input* queries, Pages<F> pages, int context, float* scores) {
-  const auto keys = [&](int at) { return pages.keys(at) + at % kPageTokens * sizeof(uint32_t); };
-  const auto values = [&](int at) { return pages.values(at) + at % kPageTokens * pages.token_bytes(); };
-  for (int left = 0; left < context; left += kPanelOutputs) {
-    const int right = left + kLanes < context ? left + kLanes : left;
-    Cursor weights{keys(left), keys(right), kPageTokens * sizeof(uint32_t)};
-    Cursor ahead{values(left), values(right), sizeof(Words)};
-    Tile<F, rows> tile;
-    for (int i = 0; i < pages.head_size; i += kGroupInputs)
-      tile.accumulate(queries + staged(0, i), least(kGroupInputs, pages.head_size - i), weights,
-                      [&] { ahead.prefetch(); });
-    tile.spill(scores + left, score_stride(context));
+__attribute__((noinline)) void score(const typename F::Input* queries, const Reading<F>& reading, int context,
+                                     float* scores) {
+  constexpr int columns = columns_for(rows);
+  const int size = reading.own.head_size;
+  for (int first = 0; first < context; first += columns * kLanes) {
+    PageCursor<columns> keys{{}, {}, kPageTokens * sizeof(uint32_t)};
+    UNROLL for (int column = 0; column < columns; column++) {
+      const unsigned position = first + column * kLanes, page = least(position / kPageTokens, reading.pages - 1);
+      keys.at[column] = reading.half(page) + position % kPageTokens * sizeof(uint32_t);
+      keys.ahead[column] = reading.ahead_of(page) + position % kPageTokens * sizeof(uint32_t);
+    }
+    Tile<F, rows, columns> tile;
+    for (int i = 0; i < size; i += kGroupInputs)
+      tile.accumulate(queries + staged(0, i), least(kGroupInputs, size - i), keys);
+    tile.spill(scores + first, score_stride(context));
   }
 }
 
@@ -59,20 +96,27 @@ INLINE float softmax(float* scores, int hidden, int seen, int context, float sca
   return sum_of(total);
 }
 
-// Mixes one panel of features, and prefetches a like part of the upcoming keys.
+// Takes a few pages through all the features before the next few, so that memory is read in order.
 template <class F, int rows>
-__attribute__((noinline)) void mix(const typename F::Input* shares, Pages<F> pages, int context, int feature,
-                                   Pages<F> upcoming, int upcoming_context, float* mixed) {
-  constexpr size_t feature_bytes = kPageTokens * sizeof(typename F::Weight);
-  Tile<F, rows> tile;
-  for (int position = 0; position < context; position += kPageTokens) {
-    const char* values = pages.values(position) + feature * sizeof(uint32_t);
-    const char* keys = upcoming.keys(least(position, upcoming_context - 1)) + feature * feature_bytes;
-    Cursor weights{values, values + sizeof(Words), pages.head_size * sizeof(uint32_t)};
-    Cursor ahead{keys, keys + kLanes * feature_bytes, sizeof(Words)};
-    tile.accumulate(shares + staged(0, position), kPageTokens, weights, [&] { ahead.prefetch(); });
-  }
-  tile.spill(mixed, kPanelOutputs);
+__attribute__((noinline)) void mix(const typename F::Input* shares, const Reading<F>& reading, float* mixed,
+                                   size_t stride) {
+  constexpr int columns = columns_for(rows), pages_at_once = kGroupInputs / kPageTokens;
+  const int size = reading.own.head_size;
+  for (int first = 0; first < reading.pages; first += pages_at_once)
+    for (int feature = 0; feature < size; feature += columns * kLanes) {
+      Tile<F, rows, columns> tile;
+      if (first > 0) tile.fill(mixed + feature, stride);
+      for (int page = first; page < least(first + pages_at_once, reading.pages); page++) {
+        const char *at = reading.half(reading.pages + page), *ahead = reading.ahead_of(reading.pages + page);
+        PageCursor<columns> values{{}, {}, size * sizeof(uint32_t), feature * sizeof(uint32_t)};
+        UNROLL for (int column = 0; column < columns; column++) {
+          values.at[column] = at + column * sizeof(Words);
+          values.ahead[column] = ahead + column * sizeof(Words);
+        }
+        tile.accumulate(shares + staged(0, page * kPageTokens), kPageTokens, values);
+      }
+      tile.spill(mixed + feature, stride);
+    }
 }
 
 template <class F>
@@ -89,9 +133,10 @@ void attend(const Attention& attention, const Step& step, const Queries& tile, c
     return of.first_position + (of.first + row) / heads.queries + 1 - skipped_of(of) * kPageTokens;
   };
   const int size = heads.size, padded = round_up(size, kGroupInputs), context = seen_by(tile, tile.count - 1);
-  const int upcoming_context = seen_by(upcoming, upcoming.count - 1);
-  const Pages<F> pages{attention.cache, tile.pages + skipped_of(tile), size};
-  const Pages<F> upcoming_pages{attention.cache, upcoming.pages + skipped_of(upcoming), size};
+  const Reading<F> reading{{attention.cache, tile.pages + skipped_of(tile), size},
+                           {attention.cache, upcoming.pages + skipped_of(upcoming), size},
+                           ceil_div(context, kPageTokens),
+                           ceil_div(seen_by(upcoming, upcoming.count - 1), kPageTokens)};
   Input* queries = reinterpret_cast<Input*>(scratch + padded);
   float* scores = scratch + (kTileRows + 1) * padded;
   Input* shares = reinterpret_cast<Input*>(scores + kTileRows * score_stride(context));
@@ -112,23 +157,19 @@ void attend(const Attention& attention, const Step& step, const Queries& tile, c
     for (int i = 0; i < size; i += kLanes) narrow(queries + staged(row, i), load(scratch + i, size - i));
   }
 
-  with_rows(tile.count, [&](auto height) { score<F, height()>(queries, pages, context, scores); });
+  with_rows(tile.count, [&](auto height) { score<F, height()>(queries, reading, context, scores); });
   for (int row = 0; row < tile.count; row++)
     rows[row].total = softmax(scores + row * score_stride(context), rows[row].seen - attention.window, rows[row].seen,
                               context, kLog2E * attention.scale, shares, row);
 
-  for (int feature = 0; feature < size; feature += kPanelOutputs) {
-    alignas(kLineBytes) float mixed[kTileRows][kPanelOutputs];
-    with_rows(tile.count, [&](auto height) {
-      mix<F, height()>(shares, pages, context, feature, upcoming_pages, upcoming_context, mixed[0]);
-    });
-    for (int row = 0; row < tile.count; row++)
-      for (int i = feature; i < least(size, feature + kPanelOutputs); i += kLanes) {
-        Floats y = load(mixed[row] + i - feature) * (1 / rows[row].total);
-        if (rows[row].gate) y *= sigmoid(load(rows[row].gate + i, size - i));
-        store(rows[row].y + i, y, size - i);
-      }
-  }
+  float* mixed = scratch + padded;
+  with_rows(tile.count, [&](auto height) { mix<F, height()>(shares, reading, mixed, padded); });
+  for (int row = 0; row < tile.count; row++)
+    for (int i = 0; i < size; i += kLanes) {
+      Floats y = load(mixed + row * padded + i) * (1 / rows[row].total);
+      if (rows[row].gate) y *= sigmoid(load(rows[row].gate + i, size - i));
+      store(rows[row].y + i, y, size - i);
+    }
 }
 
 }  // namespace

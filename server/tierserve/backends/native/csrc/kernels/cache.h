@@ -16,11 +16,11 @@ struct Pages {
   int head_size;
 
   size_t token_bytes() const { return head_size * sizeof(typename F::Weight); }
-  // [head_size / kDepth][kPageTokens] words
+  // [head_size / kWordWeights][kPageTokens] words
   char* keys(size_t position) const {
     return cache + table[position / kPageTokens] * (2 * kPageTokens * token_bytes());
   }
-  // [kPageTokens / kDepth][head_size] words
+  // [kPageTokens / kWordWeights][head_size] words
   char* values(size_t position) const { return keys(position) + kPageTokens * token_bytes(); }
 };
 
@@ -52,16 +52,17 @@ void store_kv(const Attention& attention, const Step& step, int row, float* scra
     prepare_head(heads, key, attention.key_gain, head, attention.angles.row(token.angles), scratch);
     uint32_t* keys = reinterpret_cast<uint32_t*>(pages.keys(token.position)) + slot;
     Weight* values = reinterpret_cast<Weight*>(pages.values(token.position));
-    values += slot / F::kDepth * size * F::kDepth + slot % F::kDepth;
+    values += slot / F::kWordWeights * size * F::kWordWeights + slot % F::kWordWeights;
     for (int i = 0; i < size; i += kLanes) {
       const int count = least(kLanes, size - i);
       Weight narrowed[kLanes];
       narrow(narrowed, load(scratch + i, count));
-      for (int j = 0; j < count; j += F::kDepth) keys[(i + j) / F::kDepth * kPageTokens] = read<uint32_t>(narrowed + j);
+      for (int j = 0; j < count; j += F::kWordWeights)
+        keys[(i + j) / F::kWordWeights * kPageTokens] = read<uint32_t>(narrowed + j);
       // The page's next owner will multiply what we leave by zero, so it must be finite.
       const Floats value = load(key + size + i, count);
       narrow(narrowed, magnitude(value) < 3e38f ? value : Floats{});
-      for (int j = 0; j < count; j++) values[(i + j) * F::kDepth] = narrowed[j];
+      for (int j = 0; j < count; j++) values[(i + j) * F::kWordWeights] = narrowed[j];
     }
   }
 }

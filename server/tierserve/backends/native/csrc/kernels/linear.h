@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../kernels.h"
-#include "tile.h"
+#include "pack.h"
 
 namespace tierserve {
 namespace {
@@ -11,45 +11,95 @@ namespace {
 // stream 8 to 15% faster than no prefetch.
 constexpr size_t kPrefetchBytes = 6 << 10;
 
-using Sums = float[kTileRows][kPanelOutputs];
+// With this many tiles, it pays to unpack each weight once for all of them, a stretch at a time that stays in L1.
+constexpr int kTilesToUnpack = 6;
+constexpr size_t kUnpackedBytes = 256 * sizeof(Words);
 
+using Totals = float[kPanelOutputs];
+
+// Consecutive groups of a panel.
+struct Stretch {
+  const Group* groups;
+  int first, count;
+  const Words* words;
+};
+
+// Where the tiles of a patch are in their prefetching, and how far it moves with each step.
+struct Lookahead {
+  const char* at;
+  size_t pace;
+};
+
+struct PanelCursor {
+  const Words* at;
+  Lookahead ahead;
+
+  INLINE Words word(int index, int column) const { return at[2 * index + column]; }
+
+  INLINE void advance(int words) {
+    at += 2 * words;
+    prefetch(ahead.at);
+    if (2 * sizeof(Words) > kLineBytes) prefetch(ahead.at + ahead.pace / 2);
+    ahead.at += ahead.pace;
+  }
+
+  INLINE const Words* take_scales() {
+    prefetch(ahead.at);
+    ahead.at += ahead.pace / 2;
+    return at++;
+  }
+};
+
+// Adds a stretch's products to the rows' totals.
 template <class F, int rows>
-__attribute__((noinline)) void multiply_tile(const Group* groups, int count, const char* words, const Operand& operand,
-                                             int first_row, Cursor& upcoming, Sums& sums) {
-  const auto* x = reinterpret_cast<const typename F::Input*>(operand.values) + size_t(first_row) * kGroupInputs;
-  const size_t stride = operand.rows;
-  Cursor weights{words, words + sizeof(Words), 2 * sizeof(Words)}, ahead = upcoming;
+__attribute__((noinline)) void multiply_tile(const Stretch& stretch, const Operand& operand, int first_row,
+                                             Lookahead& ahead, Totals* totals) {
+  const size_t stride = operand.rows, slot = stretch.first * stride + first_row;
+  const auto* x = reinterpret_cast<const typename F::Input*>(operand.values) + slot * kGroupInputs;
+  const Group *group = stretch.groups + stretch.first, *end = group + stretch.count;
+  PanelCursor weights{stretch.words, ahead};
   Tile<F, rows> tile;
-  if constexpr (F::kIntegerSums) {
-    // The registers hold a group's integer sums, so the running totals stay in memory.
-    Tile<Float32Format, rows>().spill(sums[0], kPanelOutputs);
-    const Operand::Scale* scales = operand.scales + first_row;
-    for (int group = 0; group < count; group++, x += stride * kGroupInputs, scales += stride) {
-      UNROLL for (int row = 0; row < rows; row++) tile.sums[row][0] = tile.sums[row][1] = Ints{} + scales[row].bias;
-      tile.accumulate(x, groups[group].size, weights, [&] { ahead.prefetch(); });
+  if constexpr (F::kIntegerSums || F::kGroupScales) {
+    // The registers hold a group's sums, so the running totals stay in memory.
+    const Operand::Scale* scales = operand.scales + slot;
+    for (; group < end; group++, x += stride * kGroupInputs, scales += stride) {
+      const Words* group_scales = F::kGroupScales ? weights.take_scales() : weights.at;
+      UNROLL for (int row = 0; row < rows; row++) tile.sums[row][0] = tile.sums[row][1] =
+          typename F::Sum(Ints{} + scales[row].bias);
+      F::open(tile.sums);
+      tile.accumulate(x, group->size, weights);
+      F::close(tile.sums);
       asm volatile("" ::: "memory");  // or GCC keeps a second copy of the totals on the stack
+      const Floats factors[] = {widen_half(*group_scales, 0), widen_half(*group_scales, 1)};
       UNROLL for (int row = 0; row < rows; row++) {
         const Floats step = splat(scales[row].step);
-        UNROLL for (int half = 0; half < 2; half++) {
-          float* total = sums[row] + half * kLanes;
-          store(total, multiply_add(to_floats(tile.sums[row][half]), step, load(total)));
+        UNROLL for (int column = 0; column < 2; column++) {
+          const Floats sum = __builtin_convertvector(tile.sums[row][column], Floats);
+          float* total = totals[row] + column * kLanes;
+          store(total, multiply_add(sum, F::kGroupScales ? step * factors[column] : step, load(total)));
         }
       }
     }
   } else {
-    const auto* next_tile = x + rows * kGroupInputs;
-    for (int group = 0; group < count; group++, x += stride * kGroupInputs) {
-      // The hardware does not foresee the jump from group to group. This is worth 4% of a prefill.
-      const auto* next = group + 1 < count ? x + stride * kGroupInputs : next_tile;
-      tile.accumulate(x, groups[group].size, weights, [&] {
-        ahead.prefetch();
-        __builtin_prefetch(next);
-        next += rows * F::kDepth;
-      });
-    }
-    tile.spill(sums[0], kPanelOutputs);
+    tile.fill(totals[0], kPanelOutputs);
+    for (; group < end; group++, x += stride * kGroupInputs) tile.accumulate(x, group->size, weights);
+    tile.spill(totals[0], kPanelOutputs);
   }
-  upcoming = ahead;
+  ahead = weights.ahead;
+}
+
+// Gives the end of what it read.
+template <class F>
+INLINE const Words* unpack(const Stretch& stretch, Words* to) {
+  const Words* from = stretch.words;
+  for (int group = stretch.first; group < stretch.first + stretch.count; group++) {
+    if constexpr (F::kGroupScales) *to++ = *from++;
+    for (int i = 0, size = stretch.groups[group].size; i < size; i += F::kWordWeights, from += 2) {
+      const Words left = from[0], right = from[1];
+      UNROLL for (int part = 0; part < F::kParts; part++) *to++ = F::part(left, part), *to++ = F::part(right, part);
+    }
+  }
+  return from;
 }
 
 // `output` is the panel's first, and `outputs` how many the block has from there on.
@@ -64,36 +114,59 @@ INLINE void finish(Epilogue epilogue, Floats left, Floats right, float* y, int o
   store(y + output + kLanes, right, outputs - kLanes);
 }
 
+// Takes every row of the patch through a stretch, in tiles of even height, and finishes them if it is the last.
+template <class F>
+INLINE void sweep(const Matrix& matrix, const Patch& patch, const Stretch& stretch, const Operand& operand,
+                  const Buffer& y, Lookahead& ahead, Totals* totals) {
+  const Block& block = *patch.block;
+  const bool first = stretch.first == 0, last = stretch.first + stretch.count == block.groups;
+  const int output = block.start + patch.panel * kPanelOutputs, halved = pairs_outputs(matrix.epilogue);
+  for (int tiles = ceil_div(patch.rows, kTileRows), done = 0, rows; tiles > 0; tiles--, done += rows, totals += rows) {
+    rows = (patch.rows - done) / tiles;
+    const int first_row = patch.first_row + done;
+    for (int row = 0; row < rows; row++)
+      for (int column = 0; column < 2; column++) {
+        if (first) store(totals[row] + column * kLanes, Floats{});
+        if (last) __builtin_prefetch(y.row(first_row + row) + ((output + column * kLanes) >> halved), 1);
+      }
+    with_rows(rows, [&](auto height) { multiply_tile<F, height()>(stretch, operand, first_row, ahead, totals); });
+    if (!last) continue;
+    const Floats* scales = reinterpret_cast<const Floats*>(block.panel(patch.panel));
+    const float* bias = block.bias ? block.bias + patch.panel * kPanelOutputs : nullptr;
+    const Floats left_bias = bias ? load(bias) : Floats{}, right_bias = bias ? load(bias + kLanes) : Floats{};
+    for (int row = 0; row < rows; row++)
+      finish(matrix.epilogue, multiply_add(load(totals[row]), scales[0], left_bias),
+             multiply_add(load(totals[row] + kLanes), scales[1], right_bias), y.row(first_row + row), output,
+             block.stop - output);
+  }
+}
+
+// Memory is read at a steady rate, as each tile prefetches its part of the upcoming panel.
 template <class F>
 void multiply(const Matrix& matrix, const Patch& patch, const Operand& operand, const Buffer& y, const char* upcoming) {
   const Block& block = *patch.block;
   const char* panel = block.panel(patch.panel);
-  const int output = block.start + patch.panel * kPanelOutputs;
-  const int halved = pairs_outputs(matrix.epilogue);
-  // Memory is read at a steady rate: tiles are of even height, and each prefetches its part of the upcoming panel.
-  // A lone tile just reads ahead of itself, as that panel lies next.
   const int tiles = ceil_div(patch.rows, kTileRows);
-  const size_t pace = 2 * ceil_div(sizeof(Words), tiles);
-  if (tiles == 1) upcoming = panel + kPrefetchBytes;
-  Cursor ahead{upcoming, upcoming + pace / 2, pace};
-  const float* bias = block.bias ? block.bias + patch.panel * kPanelOutputs : nullptr;
-  for (int tile = 0, first = patch.first_row; tile < tiles; tile++) {
-    const int rows = (patch.first_row + patch.rows - first) / (tiles - tile);
-    for (int row = first; row < first + rows; row++)
-      for (int half = 0; half < 2; half++) __builtin_prefetch(y.row(row) + ((output + half * kLanes) >> halved), 1);
-    alignas(kLineBytes) Sums sums;
-    with_rows(rows, [&](auto height) {
-      multiply_tile<F, height()>(matrix.groups.data(), block.groups, panel + 2 * sizeof(Floats), operand, first, ahead,
-                                 sums);
-    });
-    const Floats left_scale = read<Floats>(panel), right_scale = read<Floats>(panel + sizeof(Floats));
-    const Floats left_bias = bias ? load(bias) : Floats{}, right_bias = bias ? load(bias + kLanes) : Floats{};
-    for (int row = 0; row < rows; row++)
-      finish(matrix.epilogue, multiply_add(load(sums[row]), left_scale, left_bias),
-             multiply_add(load(sums[row] + kLanes), right_scale, right_bias), y.row(first + row), output,
-             block.stop - output);
-    first += rows;
+  if (tiles == 1) upcoming = panel + kPrefetchBytes;  // a lone tile reads ahead of itself, as that panel lies next
+  Lookahead ahead{upcoming, size_t(2) * ceil_div(F::kStepInputs / F::kWordWeights * sizeof(Words), tiles)};
+  Stretch stretch{matrix.groups.data(), 0, block.groups, reinterpret_cast<const Words*>(panel) + 2};
+  alignas(kLineBytes) Totals totals[kBandRows];
+
+  if constexpr (F::kParts > 1) {
+    if (tiles >= kTilesToUnpack) {
+      constexpr int most = kUnpackedBytes / (F::kParts * group_bytes<F>(kGroupInputs));
+      Words unpacked[kUnpackedBytes / sizeof(Words)];
+      for (; stretch.first < block.groups; stretch.first += most) {
+        stretch.count = least(most, block.groups - stretch.first);
+        const Words* end = unpack<F>(stretch, unpacked);
+        const Stretch ready{stretch.groups, stretch.first, stretch.count, unpacked};
+        sweep<Unpacked<F>>(matrix, patch, ready, operand, y, ahead, totals);
+        stretch.words = end;
+      }
+      return;
+    }
   }
+  sweep<F>(matrix, patch, stretch, operand, y, ahead, totals);
 }
 
 }  // namespace

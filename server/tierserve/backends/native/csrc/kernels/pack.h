@@ -1,60 +1,95 @@
 // Converts weights, once, and inputs, every step, to the form that the tile reads.
 #pragma once
 
-#include <limits>
-
 #include "../kernels.h"
 #include "norm.h"
+#include "quantize.h"
 #include "tile.h"
 
 namespace tierserve {
 namespace {
 
-// The value of one unit of the integer type that is to hold x. The floor keeps its inverse finite.
-template <class Integer>
+// The value of one unit of the int8 that is to hold x, and each pair's sum if `pairs`. The floor keeps its inverse
+// finite.
+template <bool pairs = false>
 INLINE float step_for(const float* x, int count) {
   Floats largest = splat(1e-30f);
-  for (int i = 0; i < count; i += kLanes) largest = larger(magnitude(load(x + i, count - i)), largest);
-  return max_of(largest) * (1.f / std::numeric_limits<Integer>::max());
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats values = load(x + i, count - i);
+    largest = larger(magnitude(values), largest);
+    if constexpr (pairs) largest = larger(magnitude(values + Floats(Longs(values) >> 32)), largest);
+  }
+  return max_of(largest) * (1.f / 127);
 }
 
-// Fills the last vector with zeros.
-template <class T>
-INLINE void convert(const float* x, int count, float factor, T* to) {
-  for (int i = 0; i < count; i += kLanes) narrow(to + i, load(x + i, count - i) * factor);
+// Of a panel. A group is one vector of scales, if it has any, and then its words. A lane of the scales has that of the
+// left vector's output in its low half and the right's in its high half, as bfloat16.
+template <class F>
+constexpr size_t group_bytes(int inputs) {
+  return (F::kGroupScales + 2 * round_up(inputs, F::kStepInputs) / F::kWordWeights) * sizeof(Words);
 }
 
+// A weight's bits as they are stored. An integer type takes whole numbers.
+template <class F>
+INLINE Words encode(Floats weights) {
+  if constexpr (F::kBits == 32)
+    return Words(weights);
+  else if constexpr (F::kBits == 16)
+    return to_bfloat16(weights);
+  else
+    return (Words(weights + kRounder) + F::kOffset) & ((1 << F::kBits) - 1);
+}
+
+// The panel must be zeros to begin with.
 template <class F>
 void pack_panel(const Matrix& matrix, const Block& block, int panel, const float* weights) {
   const int outputs = least(kPanelOutputs, block.stop - block.start - panel * kPanelOutputs);
-  for (int output = 0; output < outputs; output++, weights += block.inputs) {
-    const int lane = lane_of(matrix.epilogue, output, kPanelOutputs);
-    uint32_t* word = reinterpret_cast<uint32_t*>(block.panel(panel)) + lane;
-    const float step = std::is_same_v<typename F::Weight, int8_t> ? step_for<int8_t>(weights, block.inputs) : 1;
-    write(word, block.scale * step);
-    for (int index = 0; index < block.groups; index++) {
-      const Group group = matrix.groups[index];
-      typename F::Weight narrowed[kGroupInputs];
-      convert(weights + group.start, group.size, 1 / step, narrowed);
-      for (int i = 0; i < group.size; i += F::kDepth)
-        *(word += kPanelOutputs) = read<uint32_t>(narrowed + i) ^ (F::kWeightOffset * 0x01010101u);
+  Floats steps[2] = {splat(1), splat(1)};
+  if constexpr (F::kBits == 8)
+    for (int output = 0; output < outputs; output++) {
+      const int lane = lane_of(matrix.epilogue, output, kPanelOutputs);
+      steps[lane / kLanes][lane % kLanes] = step_for(weights + size_t(output) * block.inputs, block.inputs);
     }
+  Words* packed = reinterpret_cast<Words*>(block.panel(panel));
+  for (Floats step : steps) *packed++ = Words(block.scale * step);
+
+  for (int index = 0; index < block.groups; index++) {
+    const Group group = matrix.groups[index];
+    Floats columns[2][kGroupInputs] = {};
+    for (int output = 0; output < outputs; output++) {
+      const int lane = lane_of(matrix.epilogue, output, kPanelOutputs);
+      const float* from = weights + size_t(output) * block.inputs + group.start;
+      float* to = reinterpret_cast<float*>(columns[lane / kLanes]) + lane % kLanes;
+      for (int i = 0; i < group.size; i++) to[i * kLanes] = from[i];
+    }
+    if constexpr (F::kGroupScales)
+      *packed++ = Words(quantize_group(columns[0], group.size)) >> 16 | Words(quantize_group(columns[1], group.size));
+    for (int first = 0; first < round_up(group.size, F::kStepInputs); first += F::kWordWeights)
+      for (int column = 0; column < 2; column++, packed++) {
+        const Floats factor = 1 / steps[column];
+        UNROLL for (int i = 0; i < F::kWordWeights; i++) *packed |=
+            encode<F>(columns[column][first + i] * factor) << F::shift_of(i);
+      }
   }
 }
 
+// Fills up with zeros as far as the tile reads.
 template <class F>
 INLINE void stage_group(const float* x, int count, typename F::Input* to, Operand::Scale& scale) {
+  const int padded = round_up(count, F::kStepInputs);
   if constexpr (F::kIntegerSums) {
-    const float step = step_for<typename F::Input>(x, count), factor = 1 / step;
+    const float step = step_for<F::kBoundsPairs>(x, count), factor = 1 / step;
     Floats total{};
-    for (int i = 0; i < count; i += kLanes) {
+    for (int i = 0; i < padded; i += kLanes) {
       const Floats scaled = load(x + i, count - i) * factor;
       narrow(to + i, scaled);
-      total += scaled + kRounder - kRounder;
+      total += nearest(scaled);
     }
-    scale = {step, F::kWeightOffset ? int32_t(sum_of(total) * -F::kWeightOffset) : 0};
+    const auto four = fold_to_four(total * float(-F::kOffset), [](auto a, auto b) { return a + b; });
+    scale = {step, F::bias({int32_t(four[0]), int32_t(four[1]), int32_t(four[2]), int32_t(four[3])})};
   } else {
-    convert(x, count, 1, to);
+    for (int i = 0; i < padded; i += kLanes) narrow(to + i, load(x + i, count - i));
+    scale = {1, 0};
   }
 }
 
@@ -66,7 +101,14 @@ void stage(const Matrix& matrix, const Norm* norm, int tier, const float* x, con
       normalise(x, span, norm->gains[tier], norm->centred, norm->epsilon, scratch);
     x = scratch;
   }
-  for (int index = 0, groups = matrix.groups_of_tier[tier]; index < groups; index++) {
+  const int groups = matrix.groups_of_tier[tier];
+  if (const float* factors = matrix.input_factors[tier]) {
+    const int inputs = matrix.groups[groups - 1].start + matrix.groups[groups - 1].size;
+    for (int i = 0; i < inputs; i += kLanes)
+      store(scratch + i, load(x + i, inputs - i) * load(factors + i, inputs - i), inputs - i);
+    x = scratch;
+  }
+  for (int index = 0; index < groups; index++) {
     const Group group = matrix.groups[index];
     const size_t slot = size_t(index) * operand.rows + row;
     auto* to = reinterpret_cast<typename F::Input*>(operand.values) + slot * kGroupInputs;

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <initializer_list>
+#include <type_traits>
 
 #include "../model.h"
 
@@ -25,6 +27,7 @@ constexpr float kLog2E = 1.44269504f;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Longs = uint64_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
@@ -90,21 +93,30 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// Gives `b` if either is NaN.
+// Both give `b` if either is NaN.
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
 INLINE Floats magnitude(Floats x) { return Floats(Words(x) & 0x7FFFFFFF); }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+// Combines a vector's halves, and the result's, until four lanes are left.
+template <class Vector, class Combine>
+INLINE auto fold_to_four(Vector x, Combine combine) {
+  if constexpr (sizeof x == 16) {
+    return x;
+  } else {
+    typedef std::remove_reference_t<decltype(x[0])> Half __attribute__((vector_size(sizeof x / 2)));
+    Half halves[2];
+    std::memcpy(halves, &x, sizeof x);
+    return fold_to_four(combine(halves[0], halves[1]), combine);
+  }
+}
 
 // Combines all lanes, in a fixed order.
 template <class Vector, class Combine>
 INLINE auto fold(Vector x, Combine combine) {
-#if TIERSERVE_LANES == 16
-  x = combine(x, __builtin_shufflevector(x, x, 8, 9, 10, 11, 12, 13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7));
-  x = combine(x, __builtin_shufflevector(x, x, 4, 5, 6, 7, 0, 1, 2, 3, 12, 13, 14, 15, 8, 9, 10, 11));
-#elif TIERSERVE_LANES == 8
-  x = combine(x, __builtin_shufflevector(x, x, 4, 5, 6, 7, 0, 1, 2, 3));
-#endif
-  return combine(combine(x[0], x[2]), combine(x[1], x[3]));
+  const auto four = fold_to_four(x, combine);
+  return combine(combine(four[0], four[2]), combine(four[1], four[3]));
 }
 
 template <class Vector>
@@ -144,19 +156,32 @@ INLINE Floats log(Floats x) {
   return multiply_add(to_floats(exponent), splat(0.69314718f), series * t);
 }
 
+// The bits of the nearest bfloat16, in the low half of each word.
+INLINE Words to_bfloat16(Floats x) { return (Words(x) + 0x7FFF + ((Words(x) >> 16) & 1)) >> 16; }
+
 // Each stores a whole vector in a narrower type, rounding to the nearest.
 INLINE void narrow(float* to, Floats x) { store(to, x); }
 
 INLINE void narrow(BFloat16* to, Floats x) {
-#if TIERSERVE_LANES == 16
+#ifdef __AVX512BF16__
   write(to, _mm512_cvtneps_pbh(x));
 #else
-  const Words rounded = Words(x) + 0x7FFF + ((Words(x) >> 16) & 1);
-  write(to, __builtin_convertvector(rounded >> 16, Halves));
+  write(to, __builtin_convertvector(to_bfloat16(x), Halves));
 #endif
 }
 
-INLINE void narrow(int8_t* to, Floats x) { write(to, __builtin_convertvector(Ints(x + kRounder), Bytes)); }
+INLINE void narrow(int8_t* to, Floats x) {
+#if TIERSERVE_LANES == 8  // GCC would convert lane by lane
+  const __m256i words = _mm256_cvtps_epi32(x);
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packs_epi16(shorts, shorts));
+#else
+  write(to, __builtin_convertvector(Ints(x + kRounder), Bytes));
+#endif
+}
+
+// The bfloat16 in the low or the high half of each word.
+INLINE Floats widen_half(Words x, bool high) { return Floats(high ? x & 0xFFFF0000 : x << 16); }
 
 INLINE float widen(float x) { return x; }
 

@@ -7,21 +7,25 @@
 namespace tierserve {
 namespace {
 
-template <class Weights, class Cache>
+template <class F>
+ProductKernels product_kernels() {
+  return {sizeof(typename F::Input), group_bytes<F>, pack_panel<F>, stage<F>, multiply<F>};
+}
+
+template <class Cache>
 Kernels table() {
   using Cached = typename Cache::Weight;
   Kernels kernels;
   kernels.panel_outputs = kPanelOutputs;
   kernels.tile_rows = kTileRows;
-  kernels.depth = Weights::kDepth;
-  kernels.input_bytes = sizeof(typename Weights::Input);
   kernels.cache_bytes = sizeof(Cached);
-  kernels.pack_panel = pack_panel<Weights>;
+  kernels.products[int(DType::float32)] = product_kernels<Formats::Float32Format>();
+  kernels.products[int(DType::bfloat16)] = product_kernels<Formats::BFloat16Format>();
+  kernels.products[int(DType::int8)] = product_kernels<Formats::Int8Format>();
+  kernels.products[int(DType::int4)] = product_kernels<Formats::Int4Format>();
   kernels.pack_embedding = pack_embedding<Cached>;
   kernels.embed = embed<Cached>;
   kernels.add_norm = add_norm;
-  kernels.stage = stage<Weights>;
-  kernels.multiply = multiply<Weights>;
   kernels.store_kv = store_kv<Cache>;
   kernels.attend = attend<Cache>;
   kernels.attention_scratch = attention_scratch;
@@ -32,9 +36,7 @@ Kernels table() {
 }  // namespace
 
 Kernels TIERSERVE_KERNELS(DType dtype) {
-  if (dtype == DType::float32) return table<Float32Format, Float32Format>();
-  if (dtype == DType::bfloat16) return table<BFloat16Format, BFloat16Format>();
-  return table<Int8Format, BFloat16Format>();
+  return dtype == DType::float32 ? table<Formats::Float32Format>() : table<Formats::BFloat16Format>();
 }
 
 }  // namespace tierserve

@@ -13,50 +13,41 @@ namespace {
 // the few rows of a decoding step go through the weights once.
 constexpr int kPanelOutputs = 2 * kLanes;
 
-// Two places in memory that move on together.
-struct Cursor {
-  const char *left, *right;
-  size_t pace;
+// Into L2, as what lies ahead is often larger than L1.
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
-  INLINE void advance() {
-    left += pace;
-    right += pace;
-  }
-
-  // Into L2, as what lies ahead is often larger than L1.
-  INLINE void prefetch() {
-    __builtin_prefetch(left, 0, 2);
-    __builtin_prefetch(right, 0, 2);
-    advance();
-  }
-};
-
-template <class F, int rows>
+// `Weights` is a cursor: `word(index, column)` reads ahead of it, and `advance(words)` moves it on. That also
+// prefetches, so that memory and arithmetic are busy at the same time.
+template <class F, int rows, int columns = 2>
 struct Tile {
-  typename F::Sum sums[rows][2];
+  typename F::Sum sums[rows][columns];
 
-  INLINE Tile() { UNROLL for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = typename F::Sum{}; }
+  INLINE Tile() { UNROLL for (auto& row : sums) UNROLL for (auto& sum : row) sum = typename F::Sum{}; }
 
-  // Takes `inputs` values from each row of x, which are kGroupInputs apart. With each word it calls `prefetch`,
-  // so that memory and arithmetic are busy at the same time.
-  template <class Prefetch>
-  INLINE void accumulate(const typename F::Input* x, int inputs, Cursor& weights, const Prefetch& prefetch) {
-    _Pragma("GCC unroll 1") for (const auto* end = x + inputs; x < end; x += F::kDepth) {
-      const Words left = read<Words>(weights.left), right = read<Words>(weights.right);
-      prefetch();
-      UNROLL for (int row = 0; row < rows; row++) {
-        sums[row][0] = F::dot(sums[row][0], left, x + row * kGroupInputs);
-        sums[row][1] = F::dot(sums[row][1], right, x + row * kGroupInputs);
-      }
-      weights.advance();
+  // Takes `inputs` values, one at least, from each row of x. The rows are kGroupInputs apart.
+  template <class Weights>
+  INLINE void accumulate(const typename F::Input* x, int inputs, Weights& weights) {
+    const auto part = [&](int index, int column) __attribute__((always_inline)) {
+      return F::part(weights.word(index / F::kParts, column), index % F::kParts);
+    };
+    const auto* end = x + inputs;
+    _Pragma("GCC unroll 1") do {
+      F::template add<F::kStepInputs / F::kDepth>(sums, part, x);
+      weights.advance(F::kStepInputs / F::kWordWeights);
+      x += F::kStepInputs;
+      asm("" : "+r"(x));  // or GCC keeps several counters, and runs out of registers
     }
+    while (x < end);
+  }
+
+  INLINE void fill(const float* from, size_t stride) {
+    UNROLL for (int row = 0; row < rows; row++) UNROLL for (int column = 0; column < columns; column++)
+        sums[row][column] = load(from + row * stride + column * kLanes);
   }
 
   INLINE void spill(float* to, size_t stride) const {
-    UNROLL for (int row = 0; row < rows; row++) {
-      store(to + row * stride, sums[row][0]);
-      store(to + row * stride + kLanes, sums[row][1]);
-    }
+    UNROLL for (int row = 0; row < rows; row++) UNROLL for (int column = 0; column < columns; column++)
+        store(to + row * stride + column * kLanes, sums[row][column]);
   }
 };
 
