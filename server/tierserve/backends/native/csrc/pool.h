@@ -40,8 +40,9 @@ class Pool {
  private:
   using Call = void (*)(const void*, Task);
 
-  // Unclaimed tasks. The owner takes from the front and the others from the back.
-  struct Stretch {
+  // Unclaimed tasks. The owner takes from the front and the others from the back. Without the alignment, Clang
+  // would make its atomic operations calls into a library.
+  struct alignas(8) Stretch {
     int32_t front, back;
   };
   struct alignas(kLineBytes) Share {
