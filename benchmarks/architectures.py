@@ -17,7 +17,8 @@ from benchmarks.direct import Run
 from benchmarks.harness import Server, machine, serve
 from benchmarks.published import CONFIGS, write_published
 from benchmarks.roofline import measure_roofline
-from benchmarks.supernet import KV_CACHE_MB, PROMPT, token_seconds
+from benchmarks.streams import token_seconds
+from benchmarks.supernet import KV_CACHE_MB, PROMPT
 from tierserve.bench.workload import Call
 from tierserve.model.describe import describe
 from tierserve.model.layout import tier_parameters

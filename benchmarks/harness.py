@@ -96,7 +96,7 @@ def free_port() -> int:
 def machine() -> dict[str, object]:
     """What a reader needs to place a figure. Save it beside every result."""
     cpuinfo = Path("/proc/cpuinfo")
-    wanted = {"avx2", "avx512f", "avx512_bf16", "avx512_vnni", "amx_bf16", "amx_int8"}
+    wanted = {"avx2", "avx512f", "avx512_bf16", "avx512_vnni", "avx_vnni", "amx_bf16", "amx_int8"}
     return {
         "cpu": _field(cpuinfo, "model name") or platform.processor(),
         "cores": len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),

@@ -23,7 +23,9 @@ from tierserve.model.lineup import DType
 from tierserve.model.source import open_model
 
 Timer = Callable[[list[Call]], float]
-DTYPES: tuple[DType, ...] = ("bfloat16", "int8")
+DTYPES: tuple[DType, ...] = ("bfloat16", "int8", "int4")
+LLAMA_CPP_KINDS, OPENVINO_KINDS = ("BF16", "Q8_0", "Q4_0", "Q4_K_M"), ("F16", "Q8_0", "Q4_0", "Q4_K_M")
+BITS = {"bfloat16": 16, "BF16": 16, "F16": 16, "int8": 8, "Q8_0": 8, "int4": 4, "Q4_0": 4, "Q4_K_M": 4}
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ WORKLOADS = (Workload("1 stream", 1, 16, 192), Workload("16 streams", 16, 16, 96
 
 @contextmanager
 def tierserve(args: argparse.Namespace, dtype: DType) -> Iterator[Timer]:
-    with serve(args.model, "--backend", "native", "--dtype", dtype, "--threads", args.threads) as server:
+    flags = ["--backend", "native", "--dtype", dtype, "--threads", args.threads, "--speculate", "off"]
+    with serve(args.model, *flags) as server:
         yield lambda calls: seconds_for(server.url, calls, args.stream)
 
 
@@ -65,7 +68,7 @@ def tierserve(args: argparse.Namespace, dtype: DType) -> Iterator[Timer]:
 def llama_cpp(args: argparse.Namespace, kind: str) -> Iterator[Timer]:
     port = free_port()
     command = [args.llama_server, "-m", f"{args.gguf}-{kind}.gguf", "--host", "127.0.0.1", "--port", port]
-    with launch([*command, "-t", args.threads, "-np", 16, "-c", 16384, "-fa", "on"], port, "/health") as server:
+    with launch([*command, "-t", args.threads, "-np", 16, "-c", 12288, "-fa", "on"], port, "/health") as server:
         yield lambda calls: seconds_for(server.url, calls, args.stream)
 
 
@@ -100,22 +103,21 @@ def best_speeds(engines: dict[str, Timer], rounds: int) -> dict[str, list[float]
     return best
 
 
-def report(speeds: dict[str, list[float]], network: Network, limits: Roofline) -> None:
+def report(speeds: dict[str, list[float]], dtypes: list[DType], network: Network, limits: Roofline) -> None:
     def row(label: str, cells: list[str]) -> None:
         print("|", " | ".join([label, *cells]), "|")
 
     row("Tokens a second", [workload.name for workload in WORKLOADS])
     row("---", ["---"] * len(WORKLOADS))
     for name, values in speeds.items():
-        row(name, [f"{value:,.0f}" for value in values])
+        row(name, [f"{value:,.{int(value < 100)}f}" for value in values])
     peers = [name for name in speeds if not name.startswith("tierserve")]
-    for dtype in DTYPES:
+    for dtype in dtypes:
         ours = speeds[f"tierserve {dtype}"]
-        rivals = [speeds[name] for name in peers if dtype == "int8" or "Q8" not in name]
+        rivals = [speeds[name] for name in peers if BITS[name.split()[1]] >= BITS[dtype]]
         if rivals:
             ratios = [mine / max(theirs) for mine, *theirs in zip(ours, *rivals, strict=True)]
-            bits = "8 or 16" if dtype == "int8" else "16"
-            row(f"{dtype} over the best peer at {bits} bits", [f"{ratio:.2f}×" for ratio in ratios])
+            row(f"{dtype} over the best peer at {BITS[dtype]} bits or more", [f"{ratio:.2f}×" for ratio in ratios])
         bounds = [workload.tokens / workload.least_seconds(network, dtype, limits) for workload in WORKLOADS]
         shares = [f"{mine / bound:.0%}" for mine, bound in zip(ours, bounds, strict=True)]
         row(f"{dtype} as a share of the machine's limit", shares)
@@ -124,7 +126,9 @@ def report(speeds: dict[str, list[float]], network: Network, limits: Roofline) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--gguf", metavar="STEM", help="the same model as STEM-BF16.gguf, -F16.gguf and -Q8_0.gguf")
+    parser.add_argument("--gguf", metavar="STEM", help="the same model as STEM-BF16.gguf, STEM-Q8_0.gguf and so on")
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
+    parser.add_argument("--bits", nargs="+", type=int, default=[16, 8, 4], help="of the peers, if not all fit at once")
     parser.add_argument("--llama-server", type=Path, help="a build for this processor")
     parser.add_argument("--openvino-python", type=Path, help="of an environment that has openvino-genai")
     parser.add_argument("--threads", type=int, default=2)
@@ -134,17 +138,17 @@ def main() -> None:
     if (args.llama_server or args.openvino_python) and not args.gguf:
         parser.error("a peer needs --gguf")
 
-    starts = {f"tierserve {dtype}": tierserve(args, dtype) for dtype in DTYPES}
+    starts = {f"tierserve {dtype}": tierserve(args, dtype) for dtype in args.dtypes}
     if args.llama_server:
-        starts |= {f"llama.cpp {kind}": llama_cpp(args, kind) for kind in ("BF16", "Q8_0")}
+        starts |= {f"llama.cpp {kind}": llama_cpp(args, kind) for kind in LLAMA_CPP_KINDS if BITS[kind] in args.bits}
     if args.openvino_python:
-        starts |= {f"OpenVINO {kind}": openvino(args, kind) for kind in ("F16", "Q8_0")}
+        starts |= {f"OpenVINO {kind}": openvino(args, kind) for kind in OPENVINO_KINDS if BITS[kind] in args.bits}
     limits = measure_roofline(args.threads)
     with ExitStack() as stack:
         speeds = best_speeds({name: stack.enter_context(start) for name, start in starts.items()}, args.rounds)
     limits = limits.best(measure_roofline(args.threads))
     print(f"{args.model} on {args.threads} threads\n{machine()}\n{limits}\n")
-    report(speeds, describe(open_model(args.model)), limits)
+    report(speeds, args.dtypes, describe(open_model(args.model)), limits)
 
 
 if __name__ == "__main__":

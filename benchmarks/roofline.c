@@ -46,38 +46,53 @@ static double best_rate(void (*work)(void), double amount) {
   return best;
 }
 
-#define DEFINE_LOOP(instruction, bytes)                                                 \
-  static void instruction(void) {                                                       \
-    uint64_t __attribute__((vector_size(bytes))) zero = {0}, sums[CHAINS] = {0};        \
-    for (int round = 0; round < ROUNDS; round++)                                        \
-      _Pragma("GCC unroll 16") for (int chain = 0; chain < CHAINS; chain++)             \
-          __asm__ volatile(#instruction " %1, %1, %0" : "+v"(sums[chain]) : "v"(zero)); \
+#define DEFINE_LOOP(name, instruction)                                                 \
+  static void name(void) {                                                             \
+    uint64_t __attribute__((vector_size(VECTOR))) zero = {0}, sums[CHAINS] = {0};      \
+    for (int round = 0; round < ROUNDS; round++)                                       \
+      _Pragma("GCC unroll 16") for (int chain = 0; chain < CHAINS; chain++)            \
+          __asm__ volatile(instruction " %1, %1, %0" : "+v"(sums[chain]) : "v"(zero)); \
   }
 
 // `operations` are those of one instruction, with a multiply-add as two.
-static inline void print_peak(const char *dtype, void (*loop)(void), double operations) {
-  printf(", \"%s\": %.0f", dtype, best_rate(loop, operations * ROUNDS * CHAINS * omp_get_max_threads()));
+static inline double peak(void (*loop)(void), double operations) {
+  return best_rate(loop, operations * ROUNDS * CHAINS * omp_get_max_threads());
 }
 
-#if defined(__AVX512BF16__) && defined(__AVX512VNNI__)
-DEFINE_LOOP(vfmadd231ps, 64)
-DEFINE_LOOP(vdpbf16ps, 64)
-DEFINE_LOOP(vpdpbusd, 64)
+// Without VNNI, a product of bytes takes two multiplications, vpmaddubsw and vpmaddwd. int4 needs only the first.
+#if defined(__AVX512BW__) || (defined(__AVX2__) && defined(__FMA__))
+#ifdef __AVX512BW__
+#define VECTOR 64
+#else
+#define VECTOR 32
+#endif
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+#define VNNI
+#endif
+
+DEFINE_LOOP(floats, "vfmadd231ps")
+#ifdef __AVX512BF16__
+DEFINE_LOOP(halves, "vdpbf16ps")
+#endif
+#if defined(__AVX512VNNI__)
+DEFINE_LOOP(bytes, "vpdpbusd")
+#elif defined(__AVXVNNI__)
+DEFINE_LOOP(bytes, "%{vex%} vpdpbusd")
+#else
+DEFINE_LOOP(bytes, "vpmaddubsw")
+#endif
 
 static void print_peaks(void) {
-  print_peak("float32", vfmadd231ps, 32);
-  print_peak("bfloat16", vdpbf16ps, 64);
-  print_peak("int8", vpdpbusd, 128);
-}
-#elif defined(__AVX2__) && defined(__FMA__)
-DEFINE_LOOP(vfmadd231ps, 32)
-DEFINE_LOOP(vpmaddwd, 32)
-
-// With no exact product of the narrow types, both widen.
-static void print_peaks(void) {
-  print_peak("float32", vfmadd231ps, 16);
-  print_peak("bfloat16", vfmadd231ps, 16);
-  print_peak("int8", vpmaddwd, 32);
+  const double widened = peak(floats, VECTOR / 2), int4 = peak(bytes, 2 * VECTOR);
+  double bfloat16 = widened, int8 = int4 / 2;
+#ifdef __AVX512BF16__
+  const double paired = peak(halves, VECTOR);
+  if (paired > widened) bfloat16 = paired;
+#endif
+#ifdef VNNI
+  int8 = int4;
+#endif
+  printf(", \"float32\": %.0f, \"bfloat16\": %.0f, \"int8\": %.0f, \"int4\": %.0f", widened, bfloat16, int8, int4);
 }
 #else
 static void print_peaks(void) {}

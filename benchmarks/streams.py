@@ -1,9 +1,11 @@
-"""Times requests that all start together."""
+"""Times requests that all start together, and streams that run alone."""
 
 from collections.abc import Sequence
 
+import numpy as np
 import uvloop
 
+from benchmarks.roofline import measure_roofline
 from tierserve.bench.load import replay
 from tierserve.bench.wire import Target
 from tierserve.bench.workload import Call
@@ -16,3 +18,24 @@ def seconds_for(url: str, calls: Sequence[Call], stream: bool = True) -> float:
         if result.status != "ok" or result.tokens != result.call.output:
             raise RuntimeError(f"A request got {result.tokens} of {result.call.output} tokens. {result.error}")
     return max(result.sent + result.latency for result in results) - min(result.sent for result in results)
+
+
+def token_seconds(url: str, call: Call) -> float:
+    """The time from one streamed token to the next."""
+    (result,) = uvloop.run(replay(Target(url), [call]))
+    if result.per_token is None:
+        raise RuntimeError(f"A stream failed: {result.error}")
+    return result.per_token
+
+
+def lone_streams(url: str, streams: list[tuple[Call, int]], threads: int, rounds: int) -> list[tuple[float, str]]:
+    """Takes calls and the bytes that each step reads. Gives each one's tokens a second, and a description.
+
+    On a shared host the bandwidth drifts from minute to minute, so each round measures it again.
+    """
+    found = []
+    for _ in range(rounds):
+        bandwidth = measure_roofline(threads).bytes_per_second
+        speeds = [1 / token_seconds(url, each) for each, _ in streams]
+        found.append([(speed, speed * read / bandwidth) for speed, (_, read) in zip(speeds, streams, strict=True)])
+    return [(speed, f"{speed:.1f} tokens/s, {share:.0%} of bandwidth") for speed, share in np.median(found, axis=0)]

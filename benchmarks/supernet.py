@@ -5,15 +5,12 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 
 import numpy as np
-import uvloop
 
 from benchmarks.costs import operations, step_bytes, weight_bytes
 from benchmarks.direct import Run
 from benchmarks.harness import machine, serve
 from benchmarks.roofline import Roofline, measure_roofline
-from benchmarks.streams import seconds_for
-from tierserve.bench.load import replay
-from tierserve.bench.wire import Target
+from benchmarks.streams import lone_streams, seconds_for
 from tierserve.bench.workload import Call
 from tierserve.model.blocks import Network
 from tierserve.model.describe import describe
@@ -27,42 +24,21 @@ SAMPLED_TOKENS = 24  # enough to time a lone stream
 KV_CACHE_MB = 512
 
 
-def token_seconds(url: str, call: Call) -> float:
-    """The time from one streamed token to the next."""
-    (result,) = uvloop.run(replay(Target(url), [call]))
-    if result.per_token is None:
-        raise RuntimeError(f"A stream failed: {result.error}")
-    return result.per_token
-
-
 def call(tier: Tier, prompt: int | Sequence[int] = PROMPT, output: int = SAMPLED_TOKENS) -> Call:
     return Call(0, prompt, output, {"tier": tier.name})
-
-
-def lone_streams(url: str, streams: list[tuple[Call, int]], args: argparse.Namespace) -> list[tuple[float, str]]:
-    """Takes calls and the bytes that each step reads. Gives each one's tokens a second, and a description.
-
-    On a shared host the bandwidth drifts from minute to minute, so each round measures it again.
-    """
-    rounds = []
-    for _ in range(args.rounds):
-        bandwidth = measure_roofline(args.threads).bytes_per_second
-        speeds = [1 / token_seconds(url, each) for each, _ in streams]
-        rounds.append([(speed, speed * read / bandwidth) for speed, (_, read) in zip(speeds, streams, strict=True)])
-    return [(speed, f"{speed:.1f} tokens/s, {share:.0%} of bandwidth") for speed, share in np.median(rounds, axis=0)]
 
 
 def measure(url: str, network: Network, limits: Roofline, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
     tiers, top = network.spec.tiers, network.spec.tiers[-1]
     streams = [(call(tier), weight_bytes(network, [Run(tier.index, 0, 1)], args.dtype)) for tier in tiers]
-    speeds, descriptions = zip(*lone_streams(url, streams, args), strict=True)
+    speeds, descriptions = zip(*lone_streams(url, streams, args.threads, args.rounds), strict=True)
     yield from zip((f"One stream at {tier.name}" for tier in tiers), descriptions, strict=True)
     yield f"{tiers[0].name} against {top.name}", f"{speeds[0] / speeds[-1]:.2f}×"
 
     prompt = call(top, LONG_PROMPT).prompt_ids()
     seconds_for(url, [call(top, prompt, 1)])  # the rounds then find it in the prefix cache
     read = step_bytes(network, [Run(top.index, LONG_PROMPT + SAMPLED_TOKENS // 2, 1)], args.dtype)
-    ((_, description),) = lone_streams(url, [(call(top, prompt), read)], args)
+    ((_, description),) = lone_streams(url, [(call(top, prompt), read)], args.threads, args.rounds)
     yield f"One stream at a context of {LONG_PROMPT:,}, KV counted", description
 
     seconds = median(seconds_for(url, [call(top, PREFILL, 1)]) for _ in range(args.rounds))

@@ -59,6 +59,10 @@ std::vector<InstructionSet> supported() {
 #define SET(name, function, test) \
   if (test()) sets.push_back({name, function});
 #include "instruction_sets.inc"
+#if defined(__x86_64__)
+  // On Emerald Rapids the bfloat16 instruction does half the work of the float32 one in the same time.
+  if (__builtin_cpu_is("intel") && sets[0].name == std::string("avx512")) std::swap(sets[0], sets[1]);
+#endif
   return sets;
 }
 

@@ -50,6 +50,12 @@ struct PanelCursor {
   }
 };
 
+// The hardware does not foresee the jump from group to group.
+template <int rows, class Input>
+INLINE void prefetch_inputs(const Input* x) {
+  UNROLL for (int i = 0; i < rows * kGroupInputs; i += kLineBytes / sizeof(Input)) __builtin_prefetch(x + i);
+}
+
 // Adds a stretch's products to the rows' totals.
 template <class F, int rows>
 __attribute__((noinline)) void multiply_tile(const Stretch& stretch, const Operand& operand, int first_row,
@@ -66,6 +72,7 @@ __attribute__((noinline)) void multiply_tile(const Stretch& stretch, const Opera
       const Words* group_scales = F::kGroupScales ? weights.take_scales() : weights.at;
       UNROLL for (int row = 0; row < rows; row++) tile.sums[row][0] = tile.sums[row][1] =
           typename F::Sum(Ints{} + scales[row].bias);
+      prefetch_inputs<rows>(x + stride * kGroupInputs);
       F::open(tile.sums);
       tile.accumulate(x, group->size, weights);
       F::close(tile.sums);
@@ -82,7 +89,10 @@ __attribute__((noinline)) void multiply_tile(const Stretch& stretch, const Opera
     }
   } else {
     tile.fill(totals[0], kPanelOutputs);
-    for (; group < end; group++, x += stride * kGroupInputs) tile.accumulate(x, group->size, weights);
+    for (; group < end; group++, x += stride * kGroupInputs) {
+      prefetch_inputs<rows>(x + stride * kGroupInputs);
+      tile.accumulate(x, group->size, weights);
+    }
     tile.spill(totals[0], kPanelOutputs);
   }
   ahead = weights.ahead;

@@ -170,13 +170,17 @@ INLINE void narrow(BFloat16* to, Floats x) {
 #endif
 }
 
+// Left to itself, GCC converts lane by lane.
 INLINE void narrow(int8_t* to, Floats x) {
-#if TIERSERVE_LANES == 8  // GCC would convert lane by lane
+#if TIERSERVE_LANES == 16
+  write(to, _mm512_maskz_cvtepi32_epi8(0xFFFF, __m512i(x + kRounder)));
+#elif TIERSERVE_LANES == 8
   const __m256i words = _mm256_cvtps_epi32(x);
   const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
   _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packs_epi16(shorts, shorts));
 #else
-  write(to, __builtin_convertvector(Ints(x + kRounder), Bytes));
+  const Halves halves = __builtin_convertvector(Ints(x + kRounder), Halves);
+  write(to, __builtin_convertvector(halves, Bytes));
 #endif
 }
 
