@@ -24,7 +24,7 @@ from tierserve.model.source import open_model
 
 Timer = Callable[[list[Call]], float]
 DTYPES: tuple[DType, ...] = ("bfloat16", "int8", "int4")
-LLAMA_CPP_KINDS, OPENVINO_KINDS = ("BF16", "Q8_0", "Q4_0", "Q4_K_M"), ("F16", "Q8_0", "Q4_0", "Q4_K_M")
+LLAMA_CPP_KINDS, OPENVINO_KINDS = ("BF16", "Q8_0", "Q4_0", "Q4_K_M"), ("F16", "Q8_0", "Q4_0")
 BITS = {"bfloat16": 16, "BF16": 16, "F16": 16, "int8": 8, "Q8_0": 8, "int4": 4, "Q4_0": 4, "Q4_K_M": 4}
 
 

@@ -44,7 +44,7 @@ class StandIn:
         if state := self.running.pop(request, None):
             self.report.endings.append(Ending(request, "aborted", state.tier))
 
-    def step(self) -> Report:
+    def step(self, interrupted: object = None) -> Report:
         self.done = max(self.done + self.step_seconds, time.monotonic())  # a GPU works while the last step is sent
         for state in list(self.running.values()):
             self.advance(state)

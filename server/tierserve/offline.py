@@ -210,7 +210,7 @@ class LLM:
                     self._engine.abort(answer.request.id)
 
     def _step(self) -> None:
-        report, now = self._engine.step(), time.monotonic()
+        report, now = self._engine.step(lambda: False), time.monotonic()
         for token in report.tokens:
             if (answer := self._open.get(token.request)) and answer.add(token, now):
                 self._engine.abort(token.request, answered=True)

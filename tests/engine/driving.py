@@ -71,11 +71,11 @@ class Answer:
 
 
 class Transcript:
-    def __init__(self, engine):
-        self.engine, self.answers, self.reports = engine, defaultdict(Answer), []
+    def __init__(self, engine, interrupted=None):
+        self.engine, self.interrupted, self.answers, self.reports = engine, interrupted, defaultdict(Answer), []
 
     def step(self):
-        self.reports.append(report := self.engine.step())
+        self.reports.append(report := self.engine.step(self.interrupted))
         for prefill in report.prefills:
             assert self.answers[prefill.request].prefill is None
             self.answers[prefill.request].prefill = prefill

@@ -38,7 +38,7 @@ def test_all_tiers_at_once_write_the_authors_greedy_text(case, backend):
     assert [answer.ids for answer in answers] == [greedy["ids"] for _, greedy in cases]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "int4"])
 @pytest.mark.parametrize(
     "setting",
     [

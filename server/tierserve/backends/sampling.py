@@ -12,11 +12,12 @@ from torch import Tensor
 from tierserve.backends.batch import Draws
 
 LOW_32 = 0xFFFF_FFFF
+KEY_STEP = np.uint64(0x9E3779B97F4A7C15)  # from one position to the next
 
 
 def noise_keys(seeds: NDArray[np.int64], positions: NDArray[np.int64]) -> NDArray[np.uint64]:
     """A Weyl sequence, whose step of 2⁶⁴/φ changes both halves of the key."""
-    return seeds.view(np.uint64) + positions.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    return seeds.view(np.uint64) + positions.view(np.uint64) * KEY_STEP
 
 
 def _scramble(words: Tensor) -> Tensor:

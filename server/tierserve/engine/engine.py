@@ -80,7 +80,8 @@ class Engine:
                 self._land(self._flight)
             self._flight = self._began = None
 
-    def step(self) -> Report:
+    def step(self, interrupted: Callable[[], bool] | None = None) -> Report:
+        """A short step with nothing to decide runs several times, if `interrupted` can tell when a command waits."""
         now, previous, outputs = self._clock(), self._flight, self.scheduler.outputs
         self._began = self._began or now
         flight, can_run_ahead = None, False
@@ -92,6 +93,8 @@ class Engine:
         for landing in (previous, flight):
             if landing is not None and landing is not self._flight:
                 self._land(landing)
+        if flight and interrupted and not self.overlap:
+            self._repeat(flight, interrupted)
         report = outputs.take_report()
         if not (step and self.busy):  # a pause may follow, and it is no part of the next step
             self._began = None
@@ -124,6 +127,13 @@ class Engine:
                     "Tier %s (%s, %s) measures no faster than tier %s (%s, %s), so the router will not pick it.",
                     *(part for each in (tier, better[-1]) for part in (each.name, each.model, each.dtype)),
                 )
+
+    def _repeat(self, flight: Flight, interrupted: Callable[[], bool]) -> None:
+        """Repeats are not observed: they are cheaper than the planned steps that forecasts are about."""
+        most = self.scheduler.repeats(flight.step, self._clock())
+        if most and (results := self._executor.repeat(flight, most, interrupted)):
+            self._began = now = self._clock()
+            self.scheduler.outputs.record_repeats(flight.step, results, now)
 
     def _land(self, flight: Flight) -> None:
         results = self._executor.collect(flight)

@@ -4,7 +4,9 @@
 """
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from operator import contains
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from torch import Tensor
 
 from tierserve.backends.base import Backends
 from tierserve.backends.batch import Batch, Draws
-from tierserve.backends.sampling import noise_keys
+from tierserve.backends.sampling import KEY_STEP, noise_keys
 from tierserve.engine.logit_processing import Editor
 from tierserve.engine.scoring import Output, Scoring
 from tierserve.model.ladder import Ladder
@@ -29,6 +31,8 @@ class Flight:
     """A launched step. `on_host` has the samples and then the scoring's tensors, and is empty with no outputs."""
 
     step: Step
+    batch: Batch
+    draws: Draws | None
     samples: Tensor | None  # on the device
     scoring: Scoring | None
     faults: dict[Sequence, str]
@@ -64,11 +68,10 @@ class Executor:
 
         batch, carried_over = self._batch(step, rows, tiers, previous)
         logits = backend.forward(batch, carried_over)
-        flight = Flight(step, None, scoring, {}, [], None)
+        flight = Flight(step, batch, None, None, scoring, {}, [], None)
         if len(rows):
-            flight.samples = backend.sample(
-                self._edit(logits, outputs, flight), self._draws(runs.slots[owners], positions)
-            )
+            flight.draws = self._draws(runs.slots[owners], positions)
+            flight.samples = backend.sample(self._edit(logits, outputs, flight), flight.draws)
             flight.on_host = [flight.samples, *(scoring.compute(logits, flight.samples) if scoring else ())]
         if self._on_gpu:
             flight.on_host = [tensor.to("cpu", non_blocking=True) for tensor in flight.on_host]
@@ -81,6 +84,20 @@ class Executor:
         samples, *scores = [tensor.tolist() for tensor in flight.on_host] or [[]]
         results = Results(samples, {}, flight.faults, [])
         return flight.scoring.read(results, scores) if flight.scoring else results
+
+    def repeat(self, flight: Flight, most: int, interrupted: Callable[[], bool]) -> list[Results]:
+        """Runs a collected plain step again on its own samples, one position further each time, until one is a stop."""
+        assert flight.draws and flight.samples is not None
+        backend, batch, draws = self._backends.rungs[flight.step.work.rung], flight.batch, flight.draws
+        stops, ids = [sequence.request.stop_ids for sequence in flight.step.sequences], flight.samples.tolist()
+        results = list[Results]()
+        while len(results) < most and not any(map(contains, stops, ids)) and not interrupted():
+            batch.tokens[:] = ids
+            np.add(batch.starts, 1, out=batch.starts)
+            np.add(draws.keys, KEY_STEP, out=draws.keys)
+            ids = backend.sample(backend.forward(batch, None), draws).tolist()
+            results.append(Results(ids, {}, {}, []))
+        return results
 
     def _batch(self, step: Step, rows: Ints, tiers: Ints, previous: Flight | None) -> tuple[Batch, Tensor | None]:
         """Also gives the samples of the previous step, if this one carries any of them over."""

@@ -27,6 +27,10 @@ def run(engine: Stepper, link: socket.socket) -> NoReturn:
     """Ends with a ConnectionError when the parent hangs up."""
     frames = Frames()
     quotes_due = 0.0
+
+    def interrupted() -> bool:
+        return bool(select.select([link], [], [], 0)[0])
+
     while True:
         verdicts = []
         commands = _receive(link, frames, 0 if engine.busy else max(quotes_due - time.monotonic(), 0))
@@ -38,7 +42,7 @@ def run(engine: Stepper, link: socket.socket) -> NoReturn:
         if verdicts:  # a refusal must not wait for the step
             link.sendall(frame(Update(engine.load(), verdicts)))
 
-        report = engine.step() if engine.busy or commands else Report()
+        report = engine.step(interrupted) if engine.busy or commands else Report()
         update = Update(engine.load(), report=report)
         if (now := time.monotonic()) >= quotes_due:
             update.quotes, quotes_due = engine.quotes(), now + QUOTE_INTERVAL

@@ -86,6 +86,14 @@ class Outputs:
             if sequence.lease and end >= sequence.lease.published + PAGE_TOKENS:
                 self._queues.publish(sequence)
 
+    def record_repeats(self, step: Step, repeats: list[Results], now: float) -> None:
+        table, slots = self._table, step.runs.slots
+        table.advanced_at[slots] = now
+        table.computed[slots] += len(repeats)
+        table.length[slots] += len(repeats)
+        for results in repeats:
+            self.record(step, results, now)
+
     def take_report(self) -> Report:
         report, self.report = self.report, Report()
         return report

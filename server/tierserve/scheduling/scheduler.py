@@ -6,7 +6,7 @@ from math import inf
 
 import numpy as np
 
-from tierserve.model.kv_layout import KVLayout
+from tierserve.model.kv_layout import PAGE_TOKENS, KVLayout
 from tierserve.model.lineup import Lineup
 from tierserve.scheduling.admission import LONGEST_RETRY, Admitter
 from tierserve.scheduling.batcher import Batcher
@@ -29,6 +29,7 @@ from tierserve.scheduling.traffic import Traffic
 PROBE_STEPS = 64  # one step in this many also reads the lower tiers out, which costs under 1%
 # `truncate` cuts an answer before a step that could end too late to reply in time.
 STEP_OVERRUN, REPLY = 1.5, 0.002  # times the step's forecast, and seconds
+REPEAT_SECONDS = 0.04  # the longest that a token waits for the repeats of its step: a frame of film
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +134,18 @@ class Scheduler:
         sequences = list(map(self.queues.by_slot.__getitem__, runs.slots.tolist()))
         return Step(self._steps, runs, sequences, work, drafting, probing)
 
+    def repeats(self, step: Step, now: float) -> int:
+        """How often a recorded step may run again with no new plan. On a small model a plan is a tenth of a step."""
+        runs, table, sequences = step.runs, self.table, step.sequences
+        everyone = runs.plain and len(sequences) == len(self.outputs.sequences) and not step.probing
+        if not everyone or self.drafter.wants_to_draft or self._thoughts.followed or not self._no_budgets(now):
+            return 0
+        if any(sequence.ended or sequence.scored or sequence.edited for sequence in sequences):
+            return 0
+        length = table.length[runs.slots]
+        room = np.minimum(np.minimum(table.limit, table.horizon)[runs.slots] - length, (1 - length) % PAGE_TOKENS)
+        return max(min(int(room.min()), int(REPEAT_SECONDS / self.state.costs.seconds(step.work)) - 1), 0)
+
     def move(self, sequence: Sequence, tier: int, now: float) -> None:
         table, slot = self.table, sequence.slot
         if sequence.started_at < inf:
@@ -202,8 +215,11 @@ class Scheduler:
         """Whether the batcher would run them all, which spares a forecast."""
         if len(ready) == 1:
             return bool(self.table.length[ready[0]] - self.table.computed[ready[0]] == 1)
-        no_budgets = self._review_at == inf and not self.outputs.truncating
-        return no_budgets and self.state.traffic.shortest_span(now) == inf and self._batcher.fits_whole(ready)
+        return self._no_budgets(now) and self._batcher.fits_whole(ready)
+
+    def _no_budgets(self, now: float) -> bool:
+        """Among the requests that are here, or that came lately."""
+        return self._review_at == inf and not self.outputs.truncating and self.state.traffic.shortest_span(now) == inf
 
     def _runs(self, slots: Ints, starts: Ints, rows: Ints) -> Runs:
         table, ends, drafted = self.table, starts + rows, self.table.drafted[slots]
