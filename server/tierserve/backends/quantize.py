@@ -74,8 +74,9 @@ def to_int4(weight: Tensor, sizes: list[int]) -> Quantized:
 
 def _boosts(weight: Tensor) -> Tensor:
     """Brings each column that is smaller than the median up to it."""
-    sizes = weight[:: len(weight) // SAMPLED_ROWS | 1].float().abs()  # an odd step, as gates and values alternate
-    columns = (sizes / sizes.mean(1, keepdim=True).clamp(min=TINY)).mean(0)
+    # An odd step, as gates and values alternate.
+    sizes = weight[:: len(weight) // SAMPLED_ROWS | 1].detach().to(torch.float32, copy=True).abs_()
+    columns = sizes.div_(sizes.mean(1, keepdim=True).clamp(min=TINY)).mean(0)
     # Rounded, so that the order of these sums hardly ever shows.
     return (columns.median() / columns.clamp(min=TINY)).clamp(1, MOST_BOOST).bfloat16().float()
 

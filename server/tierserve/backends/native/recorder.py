@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from tierserve.backends.base import Setup
@@ -140,6 +141,9 @@ def _floats(tensor: Tensor) -> Floats:
 
 
 def _slices(weight: Tensor, boosts: Tensor | None = None) -> Iterator[tuple[int, Floats]]:
+    """Each is valid until the next."""
+    staging = torch.empty(SLICE_ROWS, weight.shape[1], dtype=torch.float32)
     for first in range(0, len(weight), SLICE_ROWS):
-        rows = weight[first : first + SLICE_ROWS]
-        yield first, _floats(rows if boosts is None else rows * boosts)
+        rows = weight[first : first + SLICE_ROWS].detach()
+        values = staging[: len(rows)].copy_(rows)
+        yield first, (values if boosts is None else values.mul_(boosts)).numpy()
