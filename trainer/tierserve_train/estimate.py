@@ -4,37 +4,26 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
-from math import prod
 
 import torch
-from torch import Tensor
 
-from tierserve.model.layout import tensor_shapes, tier_parameters
-from tierserve.model.module import Supernet
+from tierserve.model.layout import tier_parameters
 from tierserve.model.spec import Spec
 from tierserve_train.config import Config
-from tierserve_train.learning.learner import Batch, Learner
-from tierserve_train.learning.losses import LOGITS_AT_ONCE
+from tierserve_train.learning.memory import measure_needs, parameter_counts, probe
 from tierserve_train.learning.selection import select
 from tierserve_train.learning.world import World
 from tierserve_train.progress import table
 
 
 def dry_run(spec: Spec, config: Config, world: World) -> str:
-    """The probe is one layer with its share of the vocabulary, so the whole costs `n_layers` times as much."""
     layers, seq_len, steps = spec.n_layers, config.data.seq_len or spec.seq_len, config.schedule.steps
-    probe = replace(spec, n_layers=1, vocab_size=max(8, spec.vocab_size // layers // 8 * 8))
-    eager = replace(config.system, compile=False, activation_checkpointing=False)
-    learner = Learner(probe, replace(config, system=eager), replace(world, rank=0, size=1))
-    learner.initialise()
+    needs, alone = measure_needs(spec, config, world), replace(world, rank=0, size=1)
+    most = None if (free := alone.least_free_bytes()) is None else needs.sequences_in(free)
+    learner = probe(spec, config, world, most)
     share = config.data.batch_size / world.size
     sequences = learner.micro_batch(max(1, int(share)), seq_len)
-    ids = torch.randint(probe.vocab_size, (sequences, seq_len), generator=torch.Generator().manual_seed(0))
-
-    kept = _kept_bytes(learner, (ids, ids))
-    residual = 4 * ids.numel() * spec.tiers[-1].width
-    activations = kept + layers * residual if config.system.activation_checkpointing else layers * kept
-    activations += 3 * 4 * min(LOGITS_AT_ONCE, ids.numel() * spec.vocab_size)
+    ids = torch.randint(learner.spec.vocab_size, (sequences, seq_len), generator=torch.Generator().manual_seed(0))
 
     selections = [tuple(select(spec, config.objective, config.seed, step)) for step in range(1, 101)]
     step_seconds = 0.0
@@ -44,10 +33,8 @@ def dry_run(spec: Spec, config: Config, world: World) -> str:
         update = _seconds(lambda: learner.update(1, 0.0))
         step_seconds += layers * (passes + update) * selections.count(sizes) / len(selections)
 
-    with torch.device("meta"):
-        trainable = sum(p.numel() for p in Supernet(spec).parameters() if p.requires_grad)
-    stored = sum(map(prod, tensor_shapes(spec).values()))
-    state, step_tokens = 4 * (stored + 3 * trainable) / world.size, config.data.batch_size * seq_len
+    stored, trainable = parameter_counts(spec)
+    state, activations, step_tokens = needs.state, needs.activations(sequences), config.data.batch_size * seq_len
     tiers = [(tier.name, tier.width, tier.ffn_width, f"{tier_parameters(spec, tier):,}") for tier in spec.tiers]
     return (
         f"{table(('tier', 'width', 'FFN width', 'parameters'), tiers)}\n\n"
@@ -59,20 +46,6 @@ def dry_run(spec: Spec, config: Config, world: World) -> str:
         f"Time        about {timedelta(seconds=round(steps * step_seconds))} on {world.size} x {world.device.type}, "
         f"at {step_tokens / max(step_seconds, 1e-9):,.0f} tokens a second"
     )
-
-
-def _kept_bytes(learner: Learner, batch: Batch) -> int:
-    """What the widest forward pass keeps for its backward pass, weights aside."""
-    storages: dict[int, int] = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        learner.accumulate(batch, learner.loss.passes(learner.spec.trained)[-1])
-    weights = {parameter.untyped_storage().data_ptr() for parameter in learner.parameters.values()}
-    return sum(size for address, size in storages.items() if address not in weights)
 
 
 def _seconds(action: Callable[[], object]) -> float:

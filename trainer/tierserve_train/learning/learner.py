@@ -51,7 +51,10 @@ def _corner(shape: Sequence[int]) -> tuple[slice, ...]:
 
 
 class Learner:
-    def __init__(self, spec: Spec, config: Config, world: World, start: Start | None = None) -> None:
+    def __init__(
+        self, spec: Spec, config: Config, world: World, start: Start | None = None, most_sequences: int | None = None
+    ) -> None:
+        self.most_sequences = most_sequences  # that the device has room for at once
         self.spec, self.config, self.world, self.start = spec, config, world, start or Start()
         self.skips = 0  # in a row
         with torch.device("meta"):  # so that a rank never allocates more than its shard
@@ -159,9 +162,10 @@ class Learner:
         return self.world.total(terms)
 
     def micro_batch(self, sequences: int, length: int) -> int:
-        """How many sequences go through the model at once. By default, about 16,000 tokens on a GPU."""
+        """How many sequences go through the model at once. By default, about 16,000 tokens on a GPU, if they fit."""
         tokens = 2**14 if self.world.device.type == "cuda" else 2**11
-        return min(sequences, self.config.system.micro_batch or max(1, tokens // length))
+        usual = min(max(1, tokens // length), self.most_sequences or sequences)
+        return min(sequences, self.config.system.micro_batch or usual)
 
     def _count(self, batch: Batch) -> int:
         return int(self.world.total((batch[1] != IGNORED).sum()))

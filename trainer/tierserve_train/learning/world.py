@@ -45,6 +45,15 @@ class World:
             distributed.all_reduce(values)
         return values
 
+    def least_free_bytes(self) -> int | None:
+        """On any rank's GPU."""
+        if self.device.type != "cuda":
+            return None
+        free = torch.tensor(torch.cuda.mem_get_info(self.device)[0], device=self.device)
+        if self.size > 1:
+            distributed.all_reduce(free, distributed.ReduceOp.MIN)
+        return int(free)
+
     def once(self, action: Callable[[], Result]) -> Result:
         """Runs `action` on the first rank, and gives every rank its result or its fault."""
         if self.size == 1:

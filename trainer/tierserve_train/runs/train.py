@@ -16,6 +16,7 @@ from tierserve_train import files
 from tierserve_train.config import ConfigError, Schedule
 from tierserve_train.data.batches import Batches
 from tierserve_train.learning.learner import Batch, Learner
+from tierserve_train.learning.memory import fitting_sequences
 from tierserve_train.learning.selection import select
 from tierserve_train.learning.world import World
 from tierserve_train.plots import plot_curves
@@ -72,7 +73,8 @@ class _Run:
             for corpus in job.corpora(out / "data")
         )
         self.vocabulary = self.train.corpus.vocabulary
-        self.learner = Learner(job.spec(self.vocabulary), job.config, world, job.start)
+        spec = job.spec(self.vocabulary)
+        self.learner = Learner(spec, job.config, world, job.start, fitting_sequences(spec, job.config, world))
 
     def resume(self, checkpoint: Checkpoint | None) -> Checkpoint:
         config, learner, done = self.config, self.learner, checkpoint.step if checkpoint else 0

@@ -1,0 +1,96 @@
+"""What training takes of a device's memory, measured on one layer, and the micro-batch that fits."""
+
+import logging
+from dataclasses import replace
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tierserve.model.layout import tensor_shapes
+from tierserve.model.module import Supernet
+from tierserve.model.spec import Spec
+from tierserve_train.config import Config
+from tierserve_train.learning.learner import Learner
+from tierserve_train.learning.losses import LOGITS_AT_ONCE
+from tierserve_train.learning.world import World
+
+log = logging.getLogger(__name__)
+
+USABLE_SHARE = 0.8  # the rest is for the backward pass's temporaries, gathered shards and fragmentation
+
+
+class Needs(NamedTuple):
+    """Of one rank, in bytes."""
+
+    state: float  # weights, gradients and moments
+    fixed: float  # activations that do not grow with the micro-batch, such as the weights' copies in bfloat16
+    per_sequence: float
+
+    def activations(self, sequences: int) -> float:
+        return self.fixed + sequences * self.per_sequence
+
+    def sequences_in(self, free: int) -> int:
+        """One at least. It is a power of two, so that a resumed run is likely to choose alike."""
+        most = int((free * USABLE_SHARE - self.state - self.fixed) // self.per_sequence)
+        return 1 << max(most, 1).bit_length() - 1
+
+
+def probe(spec: Spec, config: Config, world: World, most_sequences: int | None = None) -> Learner:
+    """One layer with its share of the vocabulary, so the whole costs `n_layers` times as much."""
+    layer = replace(spec, n_layers=1, vocab_size=max(8, spec.vocab_size // spec.n_layers // 8 * 8))
+    eager = replace(config.system, compile=False, activation_checkpointing=False)
+    learner = Learner(layer, replace(config, system=eager), replace(world, rank=0, size=1), None, most_sequences)
+    learner.initialise()
+    return learner
+
+
+def parameter_counts(spec: Spec) -> tuple[int, int]:
+    """Those that are stored, and those that are trained."""
+    with torch.device("meta"):
+        trainable = sum(p.numel() for p in Supernet(spec).parameters() if p.requires_grad)
+    return sum(map(prod, tensor_shapes(spec).values())), trainable
+
+
+def measure_needs(spec: Spec, config: Config, world: World) -> Needs:
+    learner, layers, length = probe(spec, config, world), spec.n_layers, config.data.seq_len or spec.seq_len
+    one, two = (_kept_bytes(learner, sequences, length) for sequences in (1, 2))
+    fixed, each = 2 * one - two, two - one
+    if config.system.activation_checkpointing:
+        each += layers * 4 * length * spec.tiers[-1].width
+    else:
+        fixed, each = layers * fixed, layers * each
+    logits = 3 * 4 * min(LOGITS_AT_ONCE, config.data.batch_size * length * spec.vocab_size)
+    stored, trainable = parameter_counts(spec)
+    return Needs(4 * (stored + 3 * trainable) / world.size, fixed + logits, each)
+
+
+def fitting_sequences(spec: Spec, config: Config, world: World) -> int | None:
+    """The most that a micro-batch may have on a GPU, unless the user has chosen. All ranks get the same number."""
+    if config.system.micro_batch or (free := world.least_free_bytes()) is None:
+        return None
+    needs = measure_needs(spec, config, world)
+    if (least := (needs.state + needs.activations(1)) / USABLE_SHARE) > free:
+        log.warning(
+            "Even one sequence at a time needs about %.1f GB, and the GPU has %.1f GB free. If training runs out of "
+            "memory, set system.activation_checkpointing=true, shorten data.seq_len, or use more GPUs.",
+            least / 1e9,
+            free / 1e9,
+        )
+    return needs.sequences_in(free)
+
+
+def _kept_bytes(learner: Learner, sequences: int, length: int) -> int:
+    """What the widest forward pass keeps for its backward pass, weights aside."""
+    storages: dict[int, Tensor] = {}  # held, so that no address is used twice
+
+    def note(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
+
+    ids = torch.zeros(sequences, length, dtype=torch.long, device=learner.world.device)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), learner.world.autocast():
+        learner.loss(ids, ids, learner.loss.passes(learner.spec.trained)[-1])
+    weights = {parameter.untyped_storage().data_ptr() for parameter in learner.parameters.values()}
+    return sum(tensor.untyped_storage().nbytes() for address, tensor in storages.items() if address not in weights)
