@@ -25,7 +25,7 @@ RUN pip install --constraint constraints.txt ".[$EXTRAS]" && python -c "import t
 
 FROM build AS build-cuda
 COPY deploy/image .
-RUN pip install triton && ./build-triton-launcher /opt/tierserve/triton
+RUN pip install triton==3.7.1 && ./build-triton-launcher /opt/tierserve/triton
 
 FROM ${BASE_IMAGE} AS runtime
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /cache tierserve \

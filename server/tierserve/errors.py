@@ -9,6 +9,10 @@ class ModelError(TierserveError):
     """A checkpoint is missing, damaged, or of a kind that we do not run."""
 
 
+class KernelFault(TierserveError):
+    """The GPU kernels failed their start-up check."""
+
+
 class InvalidRequest(TierserveError, ValueError):
     """A request that no server state would make servable. `param` is the field at fault."""
 

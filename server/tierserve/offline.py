@@ -99,7 +99,7 @@ class LLM:
             device, backend, dtype, threads, kv_cache_mb, calibrate=False, rope_rounding=rope_rounding
         )
         sources = [model] if isinstance(model, str | os.PathLike) else model or []
-        self._engine, loaded = Launch([os.fspath(source) for source in sources], revision, tokenizer, config)()
+        self._engine, loaded = Launch([os.fspath(source) for source in sources], revision, tokenizer, config).here()
         served = ServedModel(loaded.lineup, loaded.name, loaded.lineup.tiers[-1].index)
         self._planner = Planner(loaded, served, reading)
         self._window = config.max_running

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import torch
 
-from tierserve.backends.quantize import boosted_blocks, group_sizes, to_int4, to_int8
+from tierserve.backends.quantize import boosted_blocks, group_mask, group_sizes, to_int4, to_int8
 
 
 def rounded(weight, dtype, sizes):
     if dtype == "int8":
         return torch.mul(*to_int8(weight))
-    levels, scales = to_int4(weight, sizes)
-    return levels * scales.repeat_interleave(torch.tensor(sizes[: scales.shape[1]]), dim=1)
+    levels, scales = to_int4(weight, mask := group_mask(sizes, weight.shape[1]))
+    return (levels * scales[..., None])[:, mask]
 
 
 def rounded_matrix(matrix, dtype):

@@ -49,10 +49,11 @@ def test_a_given_pool_is_taken_as_it_is(on_a_card):
     ("settings", "message"),
     [
         ({"free": 2 * GB}, "2,280 MB for weights.* of the 2,048 MB that are free.*tierserve extract"),
+        ({"free": 3 * GB}, r"Use --dtype int8 \(1,238 MB of weights\)"),
+        ({"free": 2 * GB}, r"Use --dtype int4 \(\d+ MB of weights\)"),
         ({"free": 4 * GB, "dtype": "float32"}, "4,560 MB for weights.*--dtype bfloat16"),
         ({"free": 8 * GB, "kv_cache_mb": 8000}, r"8,000 MB for the KV pool.*--kv-cache-mb 4\d{3} or less"),
         ({"free": 8 * GB, "kv_cache_mb": 1}, "holds no token: give 4.00 or more"),
-        ({"free": 8 * GB, "dtype": "int8"}, "int8 runs on a CPU only"),
     ],
 )
 def test_what_cannot_run_is_refused_with_the_sizes_and_a_fix(on_a_card, settings, message):
@@ -88,8 +89,8 @@ def test_the_default_pool_leaves_room_for_a_large_vocabulary():
 @pytest.mark.parametrize("free", [6 * GB, 79 * GB])
 def test_the_page_tables_of_a_long_context_are_counted_on_a_gpu(free):
     pytest.importorskip("triton")
+    from tierserve.backends.batch import padded_counts
     from tierserve.backends.triton.descriptor import Descriptor
-    from tierserve.backends.triton.tiles import padded_counts
 
     llama = published("Llama-3.2-1B")
     (rung,), frames = llama.rungs, fit.gpu_frames(llama, 8192, 256, free, None)
@@ -111,7 +112,7 @@ def test_the_default_pool_leaves_room_for_every_rung(ladder):
         (
             4 * GB,
             None,
-            r"906m:int8 1,\d+, .*906m:bfloat16 2,280.*there are 4,096 MB. Use --dtype int8, leave out a rung",
+            r"906m:int8 1,\d+, .*906m:bfloat16 2,280.*there are 4,096 MB. Leave out a rung",
         ),
         (5 * GB, 8000, r"2,000 MB for the KV pool.*Give --kv-cache-mb \d{3} or less"),
     ],
@@ -123,7 +124,7 @@ def test_a_ladder_that_does_not_fit_in_memory_is_refused_by_its_rungs(ladder, li
 
 def test_a_ladder_that_does_not_fit_the_gpu_is_refused_by_its_rungs(model):
     ladder = Ladder.of([Rung(model, "float32"), Rung(model, "bfloat16")])
-    with pytest.raises(TierserveError, match=r"906m:bfloat16 2,280, .*906m:float32 4,560.*leave out a rung"):
+    with pytest.raises(TierserveError, match=r"906m:bfloat16 2,280, .*906m:float32 4,560.*Leave out a rung"):
         fit.gpu_frames(ladder, 8192, 256, 8 * GB, None)
 
 

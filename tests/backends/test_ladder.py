@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.backends.contract import ints
-from tests.backends.shared_pool import check_shared_pool, llama, load, unlike_rungs
+from tests.backends.shared_pool import check_shared_pool, llama, unlike_rungs
 from tierserve.backends.base import Setup
 from tierserve.backends.batch import Batch
 from tierserve.backends.choose import choose_backends
@@ -65,14 +65,6 @@ def test_the_bound_is_on_the_whole_pool_and_each_rung_has_its_own_setup(backend)
     low, top = (rung.setup for rung in backends.rungs)
     assert (top.dtype, top.sampled_ids, top.pages) == ("float32", 272, backends.layout.frames)
     assert low == replace(top, dtype="bfloat16", sampled_ids=260, most_tokens=24 * top.most_tokens)
-
-
-@pytest.mark.parametrize("backend", ["torch", "triton"])
-def test_one_rung_that_the_back_end_cannot_run_is_refused_before_any_loads(backend):
-    if backend == "triton":
-        pytest.importorskip("triton")
-    with pytest.raises(TierserveError, match=r"int8 needs the native back end.*bfloat16 for middle\."):
-        load(unreadable(unlike_rungs("float32", "int8", "float32")), backend)
 
 
 def test_a_pool_larger_than_memory_is_refused_before_any_rung_loads():

@@ -33,11 +33,12 @@ def crowd(seed):
     ]
 
 
-@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize(("backend", "overlap"), [("native", False), ("native", True), ("torch", True)])
 @pytest.mark.parametrize("speculate", ["off", "auto"])
-def test_texts_endings_and_cached_prefixes_are_those_of_planned_steps(backend, speculate):
+def test_texts_endings_and_cached_prefixes_are_those_of_planned_steps(backend, overlap, speculate):
     def outcomes(interrupted):
         engine, found, plans = make_engine(backend=backend, speculate=speculate), [], 0
+        engine.overlap = overlap and bool(interrupted)
         for seed in range(9):
             first = transcript_of(engine, requests := crowd(seed), interrupted)
             found += [(first.answers[each.id].ids, first.answers[each.id].ending.reason) for each in requests]

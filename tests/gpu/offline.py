@@ -1,4 +1,4 @@
-"""Compiles the kernels for a GPU that is not there: `python -m tests.gpu.offline CAPABILITY SHAPE...`.
+"""Compiles the kernels for a GPU that is not there: `python -m tests.gpu.offline CAPABILITY SHAPE[:DTYPE]...`.
 
 It prints a line of JSON per variant. It needs a process of its own, since under TRITON_INTERPRET nothing compiles.
 """
@@ -28,17 +28,29 @@ from tierserve.model.model import Model
 from tierserve.model.presets import PRESETS
 from tierserve.model.synthetic import random_weights
 
-TARGETS = {80: Target(80, 108, 166_912), 89: Target(89, 58, 101_376), 90: Target(90, 132, 232_448)}  # A100, L4, H100
+TARGETS = {
+    80: Target(80, 108, 166_912),  # A100
+    86: Target(86, 72, 101_376),  # A10
+    89: Target(89, 58, 101_376),  # L4
+    90: Target(90, 132, 232_448),  # H100
+    100: Target(100, 148, 232_448),  # B200
+    120: Target(120, 170, 101_376),  # RTX 5090
+}
 
 
-def launches_of(name, target):
+def network_of(name):
     """`name` is one of the paper's presets or a published shape. Their later layers repeat the first few."""
     if name in PRESETS:
         spec = parse_spec(PRESETS[name] | {"n_layers": 2})
     else:
         spec = hub_spec(CONFIGS[name] | {"num_hidden_layers": 6})
-    network = describe(Model(name, spec, random_weights(spec), vocabulary=None))
-    setup = Setup(torch.device("meta"), "bfloat16", 1, 1024, GPU_ROWS, MAX_OUTPUTS, spec.vocab_size)
+    return describe(Model(name, spec, random_weights(spec), vocabulary=None))
+
+
+def launches_of(shape, target):
+    name, _, dtype = shape.partition(":")
+    spec = (network := network_of(name)).spec
+    setup = Setup(torch.device("meta"), dtype or "bfloat16", 1, 1024, GPU_ROWS, MAX_OUTPUTS, spec.vocab_size)
     memory = Memory(spec, setup)
     return every_launch(record(network, setup, memory, target), memory)
 
@@ -54,6 +66,11 @@ def inspect(kernel, launch, target):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
         "fits_shared_memory": kernel.metadata.shared <= target.shared_bytes,
+        # Of each operand that is loaded ahead into shared memory.
+        "buffers": [
+            int(count)
+            for count in re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xbf16", kernel.asm["ttgir"])
+        ],
         "pipelined": "cp.async.c" in kernel.asm["ptx"],
     }
 

@@ -14,7 +14,8 @@ PROMPT = list(range(40, 90))
 
 @pytest.fixture(autouse=True)
 def _no_check_in_the_interpreter(monkeypatch):
-    monkeypatch.setattr(startup, "INTERPRETED_STEPS", [(10**6,)])  # a step too long to be tried
+    if DEVICE == "cpu":
+        monkeypatch.setattr(startup, "_trial", lambda *_: ([], []))
 
 
 def triton_engine(case="shell", **settings):

@@ -9,14 +9,16 @@ import torch
 from tests.architectures import CASES as ARCHITECTURES
 from tests.architectures import reference_logits, saved
 from tests.backends.contract import CASES, build, check_golden, check_nesting, check_window, ints
+from tests.backends.rounded import with_rounded_weights
 from tests.gpu.devices import DEVICE, needs_gpu, on_gpu
 from tests.gpu.offline import TARGETS
 from tests.native.shapes import EVERY_FEATURE
 from tierserve.backends.base import Setup
 from tierserve.backends.torch_backend import TorchBackend
 from tierserve.backends.triton.backend import TritonBackend
-from tierserve.backends.triton.startup import STEPS, TOLERANCE, relative_error, trial_batches
-from tierserve.errors import TierserveError
+from tierserve.backends.triton.descriptor import Descriptor
+from tierserve.backends.triton.startup import TOLERANCE, row_errors
+from tierserve.backends.triton.trials import batches_of, covering_batches
 from tierserve.model.config import parse_spec
 from tierserve.model.describe import describe
 from tierserve.model.presets import PRESETS
@@ -49,18 +51,26 @@ def twins(config, dtype="float32", max_rows=256):
     backend = TritonBackend(network, setup)
     for memory in (backend.memory.cache, backend.memory.logits, *backend.memory.activations.values()):
         memory.fill_(torch.nan)  # whatever is read before it is written will show
-    return backend, TorchBackend(network, replace(setup, dtype="float32"))
+    return backend, TorchBackend(with_rounded_weights(network, dtype), replace(setup, dtype="float32"))
 
 
 def batches_for(reference, steps):
-    return trial_batches(reference.network.spec, reference.setup, steps)
+    """Each step gives the lengths of runs at tiers from the top to the lowest."""
+    spec = reference.network.spec
+    tiers = np.linspace(len(spec.tiers) - 1, 0, len(steps[0])).round().astype(int)
+    runs = [list(zip(tiers, step, strict=False)) for step in steps]
+    return batches_of(spec, reference.setup, runs, sum(map(max, steps)))
+
+
+def relative_error(got, wanted):
+    return float(row_errors(got, wanted).max())
 
 
 def check_alike(backend, reference, batches):
     assert batches
     for batch in batches:
         error = relative_error(backend.forward(batch, None), reference.forward(batch, None))
-        assert error < TOLERANCE[backend.setup.dtype] / 2, batch.lengths
+        assert error < TOLERANCE[backend.memory.dtype] / 2, batch.lengths
 
 
 @pytest.mark.parametrize("case", ["shell_uneven", *on_gpu(*(case for case in CASES if case != "shell_uneven"))])
@@ -74,7 +84,7 @@ def test_tiers_nest(case):
     check_nesting(build(TritonBackend, case, device=DEVICE), tolerance=1e-4)
 
 
-@pytest.mark.parametrize("dtype", ["float32", *on_gpu("bfloat16")])
+@pytest.mark.parametrize("dtype", ["float32", "int4", *on_gpu("bfloat16", "int8")])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_odd_shapes_match_torch(shape, dtype):
     backend, reference = twins(TINY | SHAPES[shape], dtype)
@@ -92,9 +102,10 @@ def test_pages_before_the_window_are_never_read():
     check_window(random_model(parse_spec(TINY | SHAPES["grouped-queries"] | {"windows": [19]})), "triton", DEVICE)
 
 
-def test_bfloat16_with_a_real_cards_tiles_matches_torch(monkeypatch):
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8", "int4"])
+def test_a_real_cards_tiles_match_torch(monkeypatch, dtype):
     monkeypatch.setattr("tierserve.backends.triton.backend.INTERPRETER", TARGETS[80])
-    backend, reference = twins(TINY | SMALL | {"base_width": 48, "ffn_hidden": 40}, "bfloat16")
+    backend, reference = twins(TINY | SMALL | {"base_width": 48, "ffn_hidden": 40}, dtype)
     check_alike(backend, reference, batches_for(reference, [(20, 3), (1, 1)]))
 
 
@@ -102,16 +113,19 @@ def test_bfloat16_with_a_real_cards_tiles_matches_torch(monkeypatch):
 @pytest.mark.parametrize(
     "preset", ["shell-375m-906m", "stairformer-119m-285m", "matformer-119m-285m", "fully-elastic-375m-906m"]
 )
-def test_the_papers_shapes_match_torch_at_every_tile_size(preset):
-    backend, reference = twins(PRESETS[preset] | {"n_layers": 2, "residual_scale": 1 / 16}, "bfloat16", 4096)
-    check_alike(backend, reference, batches_for(reference, [(900, 300, 1, 700, 250), (300, 200, 100, 1, 9), *STEPS]))
+@pytest.mark.parametrize("dtype", ["bfloat16", "int4"])
+def test_the_papers_shapes_match_torch_at_every_tile_size(preset, dtype):
+    backend, reference = twins(PRESETS[preset] | {"n_layers": 2, "residual_scale": 1 / 16}, dtype, 4096)
+    check_alike(backend, reference, covering_batches(reference.network.spec, reference.setup))
 
 
 def test_one_recording_serves_every_mix_of_tiers():
     backend, reference = twins(TINY | SMALL)
     (batch,) = batches_for(reference, [(3, 2, 2)])
     mixes = [ints(tiers) for tiers in ([0, 0, 0], [1, 1, 1], [1, 0, 0])]
-    check_alike(backend, reference, [replace(batch, tiers=tiers, output_tiers=tiers) for tiers in mixes])
+    check_alike(
+        backend, reference, [replace(batch, tiers=tiers, output_tiers=tiers.repeat(batch.lengths)) for tiers in mixes]
+    )
 
 
 def test_a_step_may_have_no_outputs_or_more_outputs_than_rows():
@@ -141,7 +155,7 @@ def test_rows_carry_tokens_over_from_the_last_sample():
 def test_steps_launched_far_ahead_give_the_same_bits_as_steps_that_wait():
     """A race between overlapping kernels, or a staging buffer reused too soon, would change some bit."""
     backend, reference = twins(PRESETS["shell-375m-906m"] | {"n_layers": 4}, "bfloat16", 512)
-    batches = batches_for(reference, STEPS + [(1, 1, 1, 1, 1), (1,), (2, 1)] * 30)
+    batches = batches_for(reference, [(130, 90, 70, 40, 20), (1, 100, 1, 60, 3)] + [(1, 1, 1, 1, 1), (1,), (2, 1)] * 30)
     waited = [backend.forward(batch, None).cpu() for batch in batches]
     for _ in range(3):
         backend.memory.cache.fill_(torch.nan)
@@ -154,6 +168,24 @@ def test_steps_launched_far_ahead_give_the_same_bits_as_steps_that_wait():
         assert np.all([torch.equal(one.cpu(), other) for one, other in zip(ahead, waited, strict=True)])
 
 
-def test_int8_is_refused():
-    with pytest.raises(TierserveError, match="use --dtype bfloat16"):
-        build(TritonBackend, "shell", "int8", DEVICE)
+def test_an_upload_of_what_changed_leaves_what_a_whole_upload_would():
+    spec, rng = parse_spec(TINY | SMALL), np.random.default_rng(0)
+    setup = Setup(torch.device(DEVICE), "float32", 1, 512, 64, 64, 301)
+    kept, batch = Descriptor(spec, setup, 64, (4, 16)), None
+    for _ in range(100):
+        if batch is None or rng.random() < 0.3:
+            runs = sorted(
+                ((rng.integers(2), rng.choice([1, 1, 3, 20])) for _ in range(rng.integers(1, 4))), reverse=True
+            )
+            (batch,) = batches_of(spec, setup, [runs], rng.choice([32, 48]))
+        pages = batch.pages + 1 if rng.random() < 0.3 else batch.pages.copy()
+        batch = replace(batch, starts=batch.starts + 1, tokens=rng.permutation(batch.tokens), pages=pages)
+        whole = Descriptor(spec, setup, 64, (4, 16))
+        for each in (kept, whole):
+            each.words[each.sections["tokens"]] = -1
+            each.upload(batch)
+        used = {"pages": pages.size, "output_rows": len(batch.output_rows), "output_tiers": len(batch.output_rows)}
+        used |= {f"{kind}_pieces": 4 * int(whole[f"{kind}_count"]) for kind in ("short", "long")}
+        for name in whole.sections:
+            count = used.get(name, None if name.endswith(("stairs", "count")) else len(batch.tokens))
+            assert torch.equal(kept[name][:count], whole[name][:count]), name

@@ -9,7 +9,7 @@ from tests.backends.rounded import rounded, rounded_matrix
 from tests.native.shapes import NESTED, odd_model
 from tierserve.backends.native import _kernels as kernels
 from tierserve.backends.native.backend import NativeBackend
-from tierserve.backends.quantize import group_sizes, to_int4
+from tierserve.backends.quantize import group_mask, group_sizes, to_int4
 from tierserve.model.blocks import Block, Matrix
 from tierserve.model.describe import describe
 from tierserve.model.extract import extract
@@ -62,8 +62,8 @@ def test_the_largest_weights_and_inputs_overflow_no_sum(instruction_set, dtype, 
 
 def test_int4_holds_zero_exactly_and_beats_a_scale_that_is_not_searched():
     weight = heavy_tailed(64, 256) * (torch.arange(256) % 5 > 0)
-    levels, _ = to_int4(weight, [64] * 4)
-    assert not levels[weight == 0].any()
+    levels, _ = to_int4(weight, group_mask([64] * 4, 256))
+    assert not levels.flatten(1)[weight == 0].any()
     assert (levels.min(), levels.max()) == (-8, 7)
     groups = weight.view(-1, 64)
     step = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8

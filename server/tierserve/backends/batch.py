@@ -69,3 +69,13 @@ class Draws:
 def stairs(tiers: Ints, tier_count: int) -> Ints:
     """Entry t counts the items at tier t or above, so tiers [a, b) are items [stairs[b], stairs[a])."""
     return np.cumsum(np.bincount(tiers, minlength=tier_count + 1)[::-1], dtype=np.int32)[::-1].copy()
+
+
+def power_of_two(count: int) -> int:
+    """The least that is no smaller than `count`."""
+    return 1 << (count - 1).bit_length()
+
+
+def padded_counts(most: int) -> list[int]:
+    """On a GPU padding is nearly free, since a program past the last row ends at once. So powers of two are enough."""
+    return [1 << exponent for exponent in range(power_of_two(most).bit_length())]

@@ -16,14 +16,14 @@ from tierserve.errors import TierserveError
 from tierserve.model.blocks import Network
 from tierserve.model.describe import describe
 from tierserve.model.kv_layout import PAGE_TOKENS, KVLayout
-from tierserve.model.ladder import Ladder, Rung
-from tierserve.model.lineup import INTEGER_DTYPES
+from tierserve.model.ladder import Ladder
 
 log = logging.getLogger(__name__)
 
 MAX_OUTPUTS = 256
 GPU_ROWS = 8192
 CPU_ROWS = 512
+OLDEST_CARD = (8, 0)  # the first with bfloat16 products and asynchronous copies
 
 Loader = Callable[[Sequence[tuple[Network, Setup]], KVLayout], Backends]
 
@@ -46,11 +46,6 @@ def choose_device(device: str) -> str:
 def choose_setup(ladder: Ladder, device: str, threads: int | None, kv_cache_mb: float | None) -> Setup:
     """The top rung's."""
     device = choose_device(device)
-    if device != "cpu" and (rungs := _quantized(ladder)):
-        raise TierserveError(
-            f"{rungs[0].dtype} runs on a CPU only: on {device} use --dtype bfloat16 for {_names(rungs)}, "
-            "or add --device cpu."
-        )
     given = None if kv_cache_mb is None else fit.given_frames(ladder, kv_cache_mb)
     if device == "cuda":
         rows, (free, _) = GPU_ROWS, torch.cuda.mem_get_info()
@@ -63,7 +58,7 @@ def choose_setup(ladder: Ladder, device: str, threads: int | None, kv_cache_mb: 
 
 def build_backends(ladder: Ladder, setup: Setup, name: str) -> Backends:
     """Each rung gets `setup` with its own dtype, sampled ids and longest sequence."""
-    load = _loader(ladder, setup, name)
+    load = _loader(setup, name)
     layout, rungs = ladder.kv_layout(setup.pages), []
     for index, (rung, paging) in enumerate(zip(ladder.rungs, layout.pagings, strict=True)):
         tokens = layout.frames * len(paging.offsets) * PAGE_TOKENS // rung.model.spec.tiers[0].kv_heads
@@ -72,7 +67,7 @@ def build_backends(ladder: Ladder, setup: Setup, name: str) -> Backends:
     return load(rungs, layout)
 
 
-def _loader(ladder: Ladder, setup: Setup, name: str) -> Loader:
+def _loader(setup: Setup, name: str) -> Loader:
     if name == "native" and setup.device.type != "cpu":
         raise TierserveError("The native back end runs on a CPU: add --device cpu.")
     if name == "triton" and find_spec("triton") is None:
@@ -88,21 +83,17 @@ def _loader(ladder: Ladder, setup: Setup, name: str) -> Loader:
         else:
             torch.set_num_threads(1)  # a second pool would fight the kernels' own for the cores
             return load_native
-    if rungs := _quantized(ladder):
-        raise TierserveError(
-            f"{rungs[0].dtype} needs the native back end on a CPU: use --dtype bfloat16 for {_names(rungs)}."
-        )
     torch.set_num_threads(setup.threads)
-    return start_checked if name == "triton" or (name == "auto" and setup.device.type == "cuda") else load_torch
+    wanted = name == "triton" or (name == "auto" and setup.device.type == "cuda")
+    if wanted and setup.device.type == "cuda" and (capability := torch.cuda.get_device_capability()) < OLDEST_CARD:
+        card = f"The Triton kernels need an sm_80 card (A100, RTX 30) or later, and {torch.cuda.get_device_name()} is "
+        card += "sm_{}{}".format(*capability)
+        if name == "triton":
+            raise TierserveError(f"{card}: use --backend torch or --device cpu.")
+        log.warning("%s, so this is the slow path (torch). --device cpu may be faster.", card)
+        return load_torch
+    return start_checked if wanted else load_torch
 
 
 def _sampled_ids(ladder: Ladder, rung: int) -> int:
     return min(ladder.top.vocabulary.size, ladder.rungs[rung].model.spec.vocab_size)
-
-
-def _quantized(ladder: Ladder) -> list[Rung]:
-    return [rung for rung in ladder.rungs if rung.dtype in INTEGER_DTYPES]
-
-
-def _names(rungs: list[Rung]) -> str:
-    return ", ".join(dict.fromkeys(rung.model.name for rung in rungs))

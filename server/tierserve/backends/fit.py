@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from tierserve.errors import TierserveError
@@ -144,13 +145,14 @@ def _advice(ladder: Ladder, room: int, on_gpu: bool) -> str:
     """`room` is what the weights and the rest leave for the KV pool."""
     if room // MB * MB >= block_frames(ladder) * ladder.kv_layout().frame_bytes:
         return f"Give --kv-cache-mb {room // MB} or less."
-    dtypes, fixes = {rung.dtype for rung in ladder.rungs}, []
-    if "float32" in dtypes:
-        fixes.append("use --dtype bfloat16")
-    elif "bfloat16" in dtypes and not on_gpu:
-        fixes.append("use --dtype int8")
-    elif "int8" in dtypes:
-        fixes.append("use --dtype int4")
+    fixes, weights = [], sum(map(weight_bytes, ladder.rungs))
+    for dtype in ("bfloat16", "int8", "int4"):
+        fewer = [replace(rung, dtype=min(rung.dtype, dtype, key=WEIGHT_BYTES.__getitem__)) for rung in ladder.rungs]
+        size = sum(map(weight_bytes, fewer))
+        distinct = len({(rung.origin or id(rung.model), rung.dtype) for rung in fewer}) == len(fewer)
+        if distinct and size < weights and room + weights - size >= SMALLEST_CPU_POOL_BYTES:
+            fixes.append(f"use --dtype {dtype} ({size / MB:,.0f} MB of weights)")
+            break
     if len(ladder.rungs) > 1:
         fixes.append("leave out a rung")
     elif len(ladder.top.spec.tiers) > 1:
@@ -158,4 +160,5 @@ def _advice(ladder: Ladder, room: int, on_gpu: bool) -> str:
     else:
         fixes.append("serve a smaller model")
     last = "use --device cpu" if on_gpu else "give the server more memory"
-    return f"{', '.join(fixes)}, or {last}.".capitalize()
+    advice = f"{', '.join(fixes)}, or {last}."
+    return advice[0].upper() + advice[1:]

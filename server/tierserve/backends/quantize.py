@@ -29,7 +29,7 @@ class Boosted(NamedTuple):
 
 
 class Quantized(NamedTuple):
-    levels: Tensor  # [outputs, inputs] of int8
+    levels: Tensor  # of int8: [outputs, inputs], or for int4 [outputs, groups, GROUP_INPUTS]
     scales: Tensor  # [outputs, 1] for int8, and [outputs, groups] for int4
 
 
@@ -60,16 +60,19 @@ def to_int8(weight: Tensor) -> Quantized:
     return Quantized((weight * scales.reciprocal()).round().to(torch.int8), scales)
 
 
-def to_int4(weight: Tensor, sizes: list[int]) -> Quantized:
-    """Levels from -8 to 7, and a bfloat16 scale of either sign for each group. `sizes` may go on past the weight."""
-    starts = torch.tensor([0, *sizes], device=weight.device).cumsum(0)
-    starts = starts[starts <= weight.shape[1]]
-    inside = torch.arange(GROUP_INPUTS, device=weight.device) < starts.diff()[:, None]
-    groups = weight.new_zeros(len(weight), *inside.shape)
-    groups[:, inside] = weight
+def group_mask(sizes: list[int], inputs: int) -> Tensor:
+    """For a block of so many inputs: which places in each of its groups are filled."""
+    counts = torch.tensor(sizes)
+    return torch.arange(GROUP_INPUTS) < counts[counts.cumsum(0) <= inputs, None]
+
+
+def to_int4(weight: Tensor, mask: Tensor) -> Quantized:
+    """Levels from -8 to 7, and a bfloat16 scale of either sign for each group of the `group_mask`."""
+    groups = weight.new_zeros(len(weight), *mask.shape)
+    groups[:, mask] = weight
     scales = _search_scales(groups)
     levels = _nearest_level(groups * torch.where(scales == 0, 0, scales.reciprocal()))
-    return Quantized(levels[:, inside].to(torch.int8), scales[..., 0])
+    return Quantized(levels.to(torch.int8), scales[..., 0])
 
 
 def _boosts(weight: Tensor) -> Tensor:

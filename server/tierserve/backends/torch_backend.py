@@ -1,7 +1,7 @@
 """The forward pass in eager PyTorch, on any device: the twin of the fast back ends, and their fallback."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -14,7 +14,9 @@ from tierserve.backends.base import Backends, Setup, lone_layout
 from tierserve.backends.batch import Batch, Draws, Ints, stairs
 from tierserve.backends.forward import forward
 from tierserve.backends.kv_pool import KVPool
-from tierserve.model.blocks import Angles, Attention, Matrix, Network, Norm, Read
+from tierserve.backends.loading import Packed, fill, float_type
+from tierserve.backends.quantize import boosted_blocks, group_sizes
+from tierserve.model.blocks import Angles, Attention, Block, Matrix, Network, Norm, Read
 from tierserve.model.kv_layout import PAGE_TOKENS, KVLayout
 from tierserve.model.spec import Activation, Spec
 
@@ -34,17 +36,12 @@ class TorchBackend:
 
     def __init__(self, network: Network, setup: Setup, pool: KVPool | None = None, rung: int = 0) -> None:
         self.network, self.setup = network, setup
-        spec, dtype = network.spec, getattr(torch, setup.dtype)
-        self.matrix: Callable[[Read], Tensor] = cache(partial(_load, setup.device, dtype))
+        spec, dtype = network.spec, float_type(setup.dtype)
+        self.embedding = _load(setup.device, dtype, network.embedding)
         self.gain: Callable[[Read], Tensor] = cache(partial(_load, setup.device, torch.float32))
         self.table: Callable[[Angles], Tensor] = cache(lambda angles: angles(setup.context(spec)).to(setup.device))
         self.cache = (pool or KVPool.zeros(lone_layout(spec, setup), setup.device)).layers(rung, dtype)
-        for layer in network.layers:
-            for matrix in (layer.qkv, layer.out, layer.up, layer.down):
-                for block in matrix.blocks:
-                    self.matrix(block.read)
-        for read in (network.embedding, *(block.read for block in network.readout.blocks)):
-            self.matrix(read)
+        self.products = dict(each for matrix in (*network.trunk, network.readout) for each in _products(matrix, setup))
 
     @torch.no_grad()
     def forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
@@ -55,7 +52,25 @@ class TorchBackend:
 
 
 def _load(device: torch.device, dtype: torch.dtype, read: Read) -> Tensor:
-    return read().to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+    source = read()
+    return fill(torch.empty(source.shape, dtype=dtype, device=device), source)
+
+
+def _products(matrix: Matrix, setup: Setup) -> Iterator[tuple[Block, Callable[[Tensor], Tensor]]]:
+    """Each block, with the function that multiplies by its weights and its scale."""
+    sizes = group_sizes(matrix)
+    for boosted in boosted_blocks(matrix, setup.dtype):
+        block, weight, boosts = boosted
+        if boosts is None:
+            held = fill(torch.empty(weight.shape, dtype=float_type(setup.dtype), device=setup.device), weight)
+            yield block, partial(_scaled_product, held, block.scale)
+        else:
+            packed = Packed.empty(block, matrix.held_as(setup.dtype), sizes, setup.device).fill(boosted, sizes)
+            yield block, partial(packed.product, sizes=sizes)
+
+
+def _scaled_product(weight: Tensor, scale: float, x: Tensor) -> Tensor:
+    return F.linear(x, weight).float() * scale
 
 
 def _normalise(spec: Spec, x: Tensor, stats: Tensor) -> Tensor:
@@ -85,7 +100,7 @@ class _Step:
         }
 
     def embed(self, table: Read, scale: float) -> Tensor:
-        return self.backend.matrix(table)[self.tokens].float() * scale
+        return self.backend.embedding[self.tokens].float() * scale
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._norm(x, norm, self.stairs)
@@ -168,8 +183,7 @@ class _Step:
         for block in matrix.blocks:
             rows = slice(counts[block.tiers.stop], counts[block.tiers.start])
             if rows.start < rows.stop:
-                product = F.linear(x[rows, : block.inputs], self.backend.matrix(block.read))
-                y[rows, block.start : block.stop] = product.float() * block.scale
+                y[rows, block.start : block.stop] = self.backend.products[block](x[rows, : block.inputs])
                 if block.bias:
                     y[rows, block.start : block.stop] += self.backend.gain(block.bias)
         return y

@@ -16,6 +16,7 @@ from tierserve.model.ladder import Ladder
 from tierserve.scheduling.costs import StepCosts
 from tierserve.scheduling.messages import Admission, Load, Quote, Refusal, Report, Request
 from tierserve.scheduling.scheduler import Limits, Scheduler
+from tierserve.scheduling.step import Step
 
 log = logging.getLogger("tierserve.engine")
 
@@ -76,25 +77,17 @@ class Engine:
         """`answered` says that the answer is whole, as when the caller has found a stop string in it."""
         self.scheduler.abort(request_id, answered)
         if not self.scheduler.outputs.sequences:  # the caller need not step again before a pause
-            if self._flight:
-                self._land(self._flight)
-            self._flight = self._began = None
+            self._land_last()
+            self._began = None
 
     def step(self, interrupted: Callable[[], bool] | None = None) -> Report:
         """A short step with nothing to decide runs several times, if `interrupted` can tell when a command waits."""
-        now, previous, outputs = self._clock(), self._flight, self.scheduler.outputs
+        now, outputs = self._clock(), self.scheduler.outputs
         self._began = self._began or now
-        flight, can_run_ahead = None, False
-        if step := self.scheduler.plan(now):
-            step.work.stalled = self.overlap and previous is None
-            flight = self._executor.launch(step, previous)
-            can_run_ahead = outputs.launched(step, now) and self.overlap
-        self._flight = flight if can_run_ahead else None
-        for landing in (previous, flight):
-            if landing is not None and landing is not self._flight:
-                self._land(landing)
-        if flight and interrupted and not self.overlap:
-            self._repeat(flight, interrupted)
+        if step := self.scheduler.plan(now, self.overlap):
+            self._run(step, now, interrupted)
+        else:
+            self._land_last()
         report = outputs.take_report()
         if not (step and self.busy):  # a pause may follow, and it is no part of the next step
             self._began = None
@@ -128,12 +121,38 @@ class Engine:
                     *(part for each in (tier, better[-1]) for part in (each.name, each.model, each.dtype)),
                 )
 
-    def _repeat(self, flight: Flight, interrupted: Callable[[], bool]) -> None:
+    def _run(self, step: Step, now: float, interrupted: Callable[[], bool] | None) -> None:
+        step.work.stalled, can_run_ahead = self.overlap and self._flight is None, False
+
+        def meanwhile() -> None:
+            nonlocal can_run_ahead
+            can_run_ahead = self.scheduler.outputs.launched(step, now) and self.overlap
+            self._land_last()
+
+        self._flight = flight = self._executor.launch(step, self._flight, meanwhile)
+        if not can_run_ahead:
+            self._land_last()
+        if interrupted and (most := self.scheduler.repeats(step, now)):
+            self._repeat(flight, most, interrupted)
+
+    def _repeat(self, flight: Flight, most: int, interrupted: Callable[[], bool]) -> None:
         """Repeats are not observed: they are cheaper than the planned steps that forecasts are about."""
-        most = self.scheduler.repeats(flight.step, self._clock())
-        if most and (results := self._executor.repeat(flight, most, interrupted)):
+        if self._flight:
+            results, self._flight = self._executor.repeat_ahead(flight, most, interrupted)
+        else:
+            results = self._executor.repeat(flight, most, interrupted)
+        if results:
             self._began = now = self._clock()
-            self.scheduler.outputs.record_repeats(flight.step, results, now)
+            following = self.scheduler.repeated(flight.step, results, now)
+            if self._flight:
+                self._flight.step = following
+            else:
+                self.scheduler.outputs.recorded = following.number
+
+    def _land_last(self) -> None:
+        if flight := self._flight:
+            self._flight = None
+            self._land(flight)
 
     def _land(self, flight: Flight) -> None:
         results = self._executor.collect(flight)

@@ -51,7 +51,8 @@ class Executor:
         self._has_horizons = bool(ladder.lineup.short_contexts)
         self._on_gpu = backends.rungs[0].setup.device.type == "cuda"
 
-    def launch(self, step: Step, previous: Flight | None) -> Flight:
+    def launch(self, step: Step, previous: Flight | None, meanwhile: Callable[[], None]) -> Flight:
+        """Calls `meanwhile` once the forward pass is under way. Edits come after it, as they need the last tokens."""
         backend, runs = self._backends.rungs[step.work.rung], step.runs
         if stale := self._cache.take_stale():
             self._backends.clear(stale)
@@ -68,11 +69,15 @@ class Executor:
 
         batch, carried_over = self._batch(step, rows, tiers, previous)
         logits = backend.forward(batch, carried_over)
-        flight = Flight(step, batch, None, None, scoring, {}, [], None)
-        if len(rows):
-            flight.draws = self._draws(runs.slots[owners], positions)
-            flight.samples = backend.sample(self._edit(logits, outputs, flight), flight.draws)
+        draws = self._draws(runs.slots[owners], positions) if len(rows) else None
+        flight = Flight(step, batch, draws, None, scoring, {}, [], None)
+        meanwhile()
+        if draws:
+            flight.samples = backend.sample(self._edit(logits, outputs, flight), draws)
             flight.on_host = [flight.samples, *(scoring.compute(logits, flight.samples) if scoring else ())]
+        return self._fetch(flight)
+
+    def _fetch(self, flight: Flight) -> Flight:
         if self._on_gpu:
             flight.on_host = [tensor.to("cpu", non_blocking=True) for tensor in flight.on_host]
             flight.done = torch.cuda.current_stream().record_event()
@@ -87,17 +92,32 @@ class Executor:
 
     def repeat(self, flight: Flight, most: int, interrupted: Callable[[], bool]) -> list[Results]:
         """Runs a collected plain step again on its own samples, one position further each time, until one is a stop."""
-        assert flight.draws and flight.samples is not None
-        backend, batch, draws = self._backends.rungs[flight.step.work.rung], flight.batch, flight.draws
-        stops, ids = [sequence.request.stop_ids for sequence in flight.step.sequences], flight.samples.tolist()
+        stops, ids = _stop_ids(flight), self.collect(flight).ids
         results = list[Results]()
         while len(results) < most and not any(map(contains, stops, ids)) and not interrupted():
-            batch.tokens[:] = ids
-            np.add(batch.starts, 1, out=batch.starts)
-            np.add(draws.keys, KEY_STEP, out=draws.keys)
-            ids = backend.sample(backend.forward(batch, None), draws).tolist()
-            results.append(Results(ids, {}, {}, []))
+            flight.batch.tokens[:] = ids
+            results.append(self.collect(self._again(flight, None)))
+            ids = results[-1].ids
         return results
+
+    def repeat_ahead(self, flight: Flight, most: int, interrupted: Callable[[], bool]) -> tuple[list[Results], Flight]:
+        """The same from a step that is still running. Gives the results of all but the last, which runs on."""
+        stops, results = _stop_ids(flight), list[Results]()
+        flight.batch.carried[:] = np.arange(len(stops))
+        while len(results) < most and not interrupted():
+            last, flight = flight, self._again(flight, flight.samples)
+            results.append(self.collect(last))
+            if any(map(contains, stops, results[-1].ids)):
+                break
+        return results, flight
+
+    def _again(self, flight: Flight, carried_over: Tensor | None) -> Flight:
+        backend, batch, draws = self._backends.rungs[flight.step.work.rung], flight.batch, flight.draws
+        assert draws
+        np.add(batch.starts, 1, out=batch.starts)
+        np.add(draws.keys, KEY_STEP, out=draws.keys)
+        samples = backend.sample(backend.forward(batch, carried_over), draws)
+        return self._fetch(Flight(flight.step, batch, draws, samples, None, {}, [samples], None))
 
     def _batch(self, step: Step, rows: Ints, tiers: Ints, previous: Flight | None) -> tuple[Batch, Tensor | None]:
         """Also gives the samples of the previous step, if this one carries any of them over."""
@@ -130,7 +150,7 @@ class Executor:
     def _edit(self, logits: Tensor, outputs: list[Output], flight: Flight) -> Tensor:
         edited, scoring = logits, flight.scoring
         for index, (sequence, _, position) in enumerate(outputs):
-            if sequence.edited and position >= sequence.prompt_length:
+            if sequence.edited and position >= sequence.prompt_length and not sequence.ended:
                 edited = logits.clone() if scoring and edited is logits else edited  # scores are the model's own
                 try:
                     self._editor.edit(edited[scoring.places[index] if scoring else index], sequence, position)
@@ -138,6 +158,10 @@ class Executor:
                     log.warning("Sampling failed for one request: %s", type(error).__name__)
                     flight.faults[sequence] = f"Sampling failed: {error}"
         return edited
+
+
+def _stop_ids(flight: Flight) -> list[frozenset[int]]:
+    return [sequence.request.stop_ids for sequence in flight.step.sequences]
 
 
 def _outputs(step: Step) -> tuple[Ints, Ints, Ints]:

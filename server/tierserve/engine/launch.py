@@ -10,7 +10,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from tierserve.engine.config import EngineConfig
-from tierserve.engine.protocol import Description
+from tierserve.engine.protocol import Description, Relaunch
+from tierserve.errors import KernelFault
 from tierserve.model.model import LazyWeights
 
 if TYPE_CHECKING:
@@ -41,7 +42,11 @@ class Launch:
         ladder = ladder.rounded(self.config.rope_rounding)
         from tierserve.engine.engine import Engine  # only now, so that a typo fails before torch loads
 
-        engine = Engine(_with_progress(ladder), self.config)
+        try:
+            engine = Engine(_with_progress(ladder), self.config)
+        except KernelFault as fault:
+            log.error("Starting again on the torch back end, which is many times slower.")
+            raise Relaunch(str(fault), self._on_torch()) from None
         backend = engine.backends.rungs[-1]
         return engine, Description(
             name=ladder.top.name,
@@ -55,6 +60,23 @@ class Launch:
             instruction_set=getattr(backend, "instruction_set", None),
             threads=backend.setup.threads,
         )
+
+    def here(self) -> tuple[Engine, Description]:
+        """For a caller with no other process to turn to. The fallback works unless a kernel has spoilt the device."""
+        try:
+            return self()
+        except Relaunch as relaunch:
+            message = str(relaunch)
+        from tierserve.backends.triton.startup import release_memory
+
+        try:
+            release_memory()
+            return self._on_torch()()
+        except RuntimeError as error:
+            raise KernelFault(f"{message} That takes a new process, as this one can no longer use the GPU.") from error
+
+    def _on_torch(self) -> Launch:
+        return replace(self, config=replace(self.config, backend="torch"))
 
 
 def _with_progress(ladder: Ladder) -> Ladder:

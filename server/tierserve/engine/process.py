@@ -11,9 +11,10 @@ import socket
 import subprocess
 import sys
 from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from typing import Self
 
-from tierserve.engine.protocol import Abort, Description, Frames, Launcher, Submit, Update, frame
+from tierserve.engine.protocol import Abort, Description, Frames, Launcher, Relaunch, Submit, Update, frame
 from tierserve.errors import TierserveError
 
 WATCH_INTERVAL = 0.25
@@ -29,6 +30,12 @@ class EngineProcess:
     """
 
     def __init__(self, launch: Launcher, set_up: Callable[[], None]) -> None:
+        self._set_up = set_up
+        self._outbox: list[bytes] = []
+        self._silence = 0.0
+        self._start(launch)
+
+    def _start(self, launch: Launcher) -> None:
         self._link, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -39,9 +46,7 @@ class EngineProcess:
                 bufsize=0,
             )
         assert self._process.stdin
-        self._process.stdin.write(pickle.dumps((set_up, launch)))
-        self._outbox: list[bytes] = []
-        self._silence = 0.0
+        self._process.stdin.write(pickle.dumps((self._set_up, launch)))
 
     def __enter__(self) -> Self:
         return self
@@ -58,6 +63,16 @@ class EngineProcess:
 
     async def messages(self, timeout: float) -> AsyncGenerator[Description | Update, None]:
         """The description, then updates. It ends only by raising: the engine failed, died or hung."""
+        while True:
+            try:
+                async with aclosing(self._messages(timeout)) as messages:
+                    async for message in messages:
+                        yield message
+            except Relaunch as relaunch:
+                await asyncio.to_thread(self.__exit__)  # the driver frees the card only once the process has gone
+                self._start(relaunch.launch)
+
+    async def _messages(self, timeout: float) -> AsyncGenerator[Description | Update, None]:
         reader, self._writer = await asyncio.open_connection(sock=self._link, limit=1 << 20)
         frames, watchdog = Frames(), None
         try:

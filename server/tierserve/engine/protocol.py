@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
+from tierserve.errors import TierserveError
 from tierserve.model.lineup import Lineup
 from tierserve.model.model import Vocabulary
 from tierserve.scheduling.messages import Admission, Load, Quote, Refusal, Report, Request, Token
@@ -44,6 +45,18 @@ class Stepper(Protocol):
 
 
 Launcher = Callable[[], tuple[Stepper, Description]]
+
+
+class Relaunch(TierserveError):
+    """A launch failed in a way that may have spoilt its process. Its second argument is one to try in a fresh one."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+    @property
+    def launch(self) -> Launcher:
+        launch: Launcher = self.args[1]
+        return launch
 
 
 class Submit(NamedTuple):

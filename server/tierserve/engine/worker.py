@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from tierserve.engine import grammar
 from tierserve.engine.garbage_collection import freeze_heap
-from tierserve.engine.protocol import Abort, Frames, Stepper, Submit, Update, Verdict, frame
+from tierserve.engine.protocol import Abort, Frames, Relaunch, Stepper, Submit, Update, Verdict, frame
 from tierserve.errors import InvalidRequest, TierserveError
 from tierserve.scheduling.messages import Report, Request
 
@@ -92,6 +92,8 @@ def main() -> None:
             freeze_heap()
             link.sendall(frame(Update(engine.load(), quotes=engine.quotes())))
             run(engine, link)
+    except Relaunch as relaunch:
+        link.sendall(frame(relaunch))
     except TierserveError as error:
         link.sendall(frame(TierserveError(str(error))))
     except Exception as error:

@@ -56,6 +56,7 @@ class Drafter:
         # By served tier and drafter. A lookup counts as the drafter -n, where n tokens matched.
         self.acceptance = defaultdict[tuple[int, int], Acceptance](Acceptance)
         self.wants_to_draft = False  # and so needs each step's tokens before the next is planned
+        self.overlapping = False  # steps are launched ahead, unless there is drafting
         self._lookup = Lookup()
         self._tier = self._depth = self._pause = 0
 
@@ -134,6 +135,8 @@ class Drafter:
         self, of: Columns, counts: Ints, rates: Floats, drafter: int | None, each: float, reading: float
     ) -> abc.Iterator[_Offer]:
         """An offer for each depth, until more drafts stop paying. A draft takes `each`, after `reading` once."""
+        if self.overlapping and self._mode == "auto" and not counts.all():
+            return  # the others would wait for the host and gain nothing
         costs, ones = self._state.costs, np.ones(len(counts), int)
         plain, best = costs.seconds(costs.work(of.tier, of.computed, ones, ones)), 0.0
         left = float(self._state.traffic.tokens_left(of).sum())

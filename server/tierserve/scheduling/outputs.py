@@ -55,7 +55,7 @@ class Outputs:
         table.length[writers] += 1
         table.sampled_in[writers], table.sampled_as[writers] = step.number, outputs
         awaited = not plain and (scored.any() or sampled.max() > 1)
-        return not (awaited or self._drafter.wants_to_draft or np.count_nonzero(table.stepwise[slots]))
+        return not (awaited or self._drafter.wants_to_draft or np.count_nonzero(table.careful[slots]))
 
     def record(self, step: Step, results: Results, now: float) -> None:
         runs, report, ids = step.runs, self.report, results.ids
@@ -85,14 +85,6 @@ class Outputs:
                 self._check_drafts(sequence, tier, results, output - sampled)
             if sequence.lease and end >= sequence.lease.published + PAGE_TOKENS:
                 self._queues.publish(sequence)
-
-    def record_repeats(self, step: Step, repeats: list[Results], now: float) -> None:
-        table, slots = self._table, step.runs.slots
-        table.advanced_at[slots] = now
-        table.computed[slots] += len(repeats)
-        table.length[slots] += len(repeats)
-        for results in repeats:
-            self.record(step, results, now)
 
     def take_report(self) -> Report:
         report, self.report = self.report, Report()

@@ -1,7 +1,7 @@
 """Admits requests and plans steps, by the one policy that docs/budgets.md states."""
 
 from collections import abc
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 
 import numpy as np
@@ -21,7 +21,7 @@ from tierserve.scheduling.queues import Queues
 from tierserve.scheduling.router import Router
 from tierserve.scheduling.sequence import Sequence
 from tierserve.scheduling.state import State
-from tierserve.scheduling.step import Runs, Step
+from tierserve.scheduling.step import Results, Runs, Step
 from tierserve.scheduling.table import Ints, RequestTable
 from tierserve.scheduling.thinking import Thoughts
 from tierserve.scheduling.traffic import Traffic
@@ -58,7 +58,7 @@ class Scheduler:
         self.outputs = Outputs(state, self.queues, self.drafter)
         self._thoughts = Thoughts(state, spell)
         self._batcher = Batcher(state, limits.max_rows, limits.max_outputs)
-        self._steps, self._reviewed_at, self._review_at = 0, -inf, inf
+        self._steps, self._probe_at, self._reviewed_at, self._review_at = 0, PROBE_STEPS, -inf, inf
 
     def submit(self, requests: abc.Sequence[Request], now: float) -> list[Admission] | Refusal:
         """Admits all of the requests or none."""
@@ -105,8 +105,9 @@ class Scheduler:
         if not self.outputs.sequences:
             self.state.costs.rest(now)
 
-    def plan(self, now: float) -> Step | None:
+    def plan(self, now: float, overlapping: bool = False) -> Step | None:
         """Chooses a step. The caller launches it, then tells `outputs`: `launched`, and later `record`."""
+        self.drafter.overlapping = overlapping
         if self._thoughts.followed:
             self._thoughts.review(now)
         if now >= self._review_at:
@@ -130,12 +131,14 @@ class Scheduler:
                 self.outputs.end(sequence, "deadline")
             return None  # so that those endings do not wait for a step
         self._steps += 1
-        probing = self._steps % PROBE_STEPS == 0 and not drafting and len(self.state.lineup.within(runs.tiers[0])) > 1
+        if probing := self._steps >= self._probe_at:
+            self._probe_at = self._steps + PROBE_STEPS
+            probing = not drafting and len(self.state.lineup.within(runs.tiers[0])) > 1
         sequences = list(map(self.queues.by_slot.__getitem__, runs.slots.tolist()))
         return Step(self._steps, runs, sequences, work, drafting, probing)
 
     def repeats(self, step: Step, now: float) -> int:
-        """How often a recorded step may run again with no new plan. On a small model a plan is a tenth of a step."""
+        """How often a launched step may run again with no new plan. On a small model a plan is a tenth of a step."""
         runs, table, sequences = step.runs, self.table, step.sequences
         everyone = runs.plain and len(sequences) == len(self.outputs.sequences) and not step.probing
         if not everyone or self.drafter.wants_to_draft or self._thoughts.followed or not self._no_budgets(now):
@@ -145,6 +148,16 @@ class Scheduler:
         length = table.length[runs.slots]
         room = np.minimum(np.minimum(table.limit, table.horizon)[runs.slots] - length, (1 - length) % PAGE_TOKENS)
         return max(min(int(room.min()), int(REPEAT_SECONDS / self.state.costs.seconds(step.work)) - 1), 0)
+
+    def repeated(self, step: Step, results: list[Results], now: float) -> Step:
+        """Records so many more runs of a step. Gives the last one, as the step that drew its sequences' last tokens."""
+        table, slots, self._steps = self.table, step.runs.slots, self._steps + len(results)
+        table.advanced_at[slots], table.sampled_in[slots] = now, self._steps
+        table.computed[slots] += len(results)
+        table.length[slots] += len(results)
+        for each in results:
+            self.outputs.record(step, each, now)
+        return replace(step, number=self._steps)
 
     def move(self, sequence: Sequence, tier: int, now: float) -> None:
         table, slot = self.table, sequence.slot

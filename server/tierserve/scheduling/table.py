@@ -7,7 +7,7 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
-COUNTS, REALS, FLAGS = 16, 12, 6  # columns of each type, besides those by tier
+COUNTS, REALS, FLAGS = 16, 12, 7  # columns of each type, besides those by tier
 
 
 class Columns:
@@ -49,6 +49,7 @@ class Columns:
         self.all_tiers: Flags = flags[3]  # it wants the log-probabilities of the tiers below its own too
         self.stepwise: Flags = flags[4]  # its logits are edited in a way that depends on its last token
         self.silent: Flags = flags[5]  # it only has its prompt read
+        self.careful: Flags = flags[6]  # its last token must be known before the next step is planned
         self.allowed: Flags = flags[FLAGS:]  # by tier
 
     def select(self, slots: Ints) -> "Columns":

@@ -121,6 +121,7 @@ class Thoughts:
         answering = sequence.phase == "answering"
         careful = length < sequence.answer_start if answering else length + MAX_DRAFTS + 1 >= thought.limit
         table.stepwise[slot], sequence.edited = thought.usual[0] or careful, thought.usual[1] or careful
+        table.careful[slot] = careful or (thought.usual[0] and not answering)
         if not answering:
             return
         if sequence.answer_start > sequence.prompt_length and self._has_deadline(sequence):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tierserve.backends.base import Backend, Backends, Setup
-from tierserve.backends.batch import Batch, Draws
+from tierserve.backends.batch import Batch, Draws, padded_counts, power_of_two
 from tierserve.backends.forward import forward
 from tierserve.backends.kv_pool import KVPool
 from tierserve.backends.triton.descriptor import staging
@@ -17,18 +17,16 @@ from tierserve.backends.triton.kernels.sample import sample_rows
 from tierserve.backends.triton.launch import Launch, compile_ahead
 from tierserve.backends.triton.memory import Memory, Workspace
 from tierserve.backends.triton.recorder import Recorder
-from tierserve.backends.triton.tiles import INTERPRETER, Target, padded_counts, power_of_two
+from tierserve.backends.triton.tiles import INTERPRETER, Target
 from tierserve.errors import TierserveError
 from tierserve.model.blocks import Network
-from tierserve.model.kv_layout import KVLayout
-from tierserve.model.lineup import INTEGER_DTYPES
 
 
-def load_triton(rungs: Sequence[tuple[Network, Setup]], layout: KVLayout) -> Backends:
-    workspace = Workspace(KVPool.zeros(layout, rungs[0][1].device))
+def load_triton(rungs: Sequence[tuple[Network, Setup]], pool: KVPool) -> Backends:
+    workspace = Workspace(pool)
     # From the top, so that the others fit in its activations.
     loaded: list[Backend] = [TritonBackend(*rungs[index], workspace, index) for index in reversed(range(len(rungs)))]
-    return Backends(loaded[::-1], layout, workspace.pool.clear)
+    return Backends(loaded[::-1], pool.layout, pool.clear)
 
 
 class TritonBackend:
@@ -54,7 +52,7 @@ class TritonBackend:
         self.replays[rows]()
         if outputs:
             # Where tiers share a block of the readout, its rows are theirs together.
-            most = int(np.bincount(batch.output_tiers).max()) if recording.separate_readouts else outputs
+            most = recording.step.shape.most_outputs if recording.separate_readouts else outputs
             recording.readouts[power_of_two(most)]()
         return self.memory.logits[:outputs, : self.vocab_size]
 
@@ -62,7 +60,7 @@ class TritonBackend:
         keys = draws.keys.view(np.int32)
         fields = [draws.temperature, draws.top_k, draws.top_p, draws.min_p, keys[0::2], keys[1::2]]
         host = staging(len(logits) * len(fields), logits.device)
-        np.stack([field.view(np.int32) for field in fields], axis=1, out=host.numpy().reshape(-1, len(fields)))
+        host.numpy().reshape(-1, len(fields)).T[:] = [field.view(np.int32) for field in fields]
         chosen = torch.empty(len(logits), dtype=torch.int64, device=logits.device)
         if len(logits):
             _sampler(logits, host.to(logits.device, non_blocking=True), chosen, self.setup.sampled_ids)()
@@ -83,8 +81,6 @@ class TritonBackend:
 
 
 def check_setup(setup: Setup) -> None:
-    if setup.dtype in INTEGER_DTYPES:
-        raise TierserveError(f"{setup.dtype} needs the native back end on a CPU: use --dtype bfloat16.")
     if setup.device.type != "cuda" and not INTERPRETED:
         raise TierserveError("The Triton back end needs --device cuda, or TRITON_INTERPRET=1 to run it slowly.")
 

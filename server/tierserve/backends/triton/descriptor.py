@@ -1,6 +1,11 @@
-"""The step descriptor: all that the kernels know of a batch, in one buffer that takes one copy."""
+"""The step descriptor: all that the kernels know of a batch, in one buffer that takes one copy.
+
+Most steps differ from the one before only in their tokens and positions. So a copy of the buffer stays on the host, its
+sections are in order of how often they change, and an upload ends after the last that did.
+"""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +17,8 @@ from tierserve.backends.triton.tiles import SHORT_RUN
 from tierserve.model.kv_layout import PAGE_TOKENS
 from tierserve.model.spec import Spec
 
+PIECE_FIELDS = 4  # first row, rows, run, KV heads
+
 
 def staging(words: int, device: torch.device) -> Tensor:
     """Host memory for a copy that does not wait.
@@ -20,6 +27,15 @@ def staging(words: int, device: torch.device) -> Tensor:
     again until the copies from it have run, so a fresh buffer for each copy is both safe and cheap.
     """
     return torch.empty(words, dtype=torch.int32, pin_memory=device.type == "cuda")
+
+
+class _Shape(NamedTuple):
+    """What follows from a batch's tiers, lengths and outputs."""
+
+    key: list[bytes]
+    row_runs: Ints
+    row_offsets: Ints  # within their runs
+    most_outputs: int  # at any one tier
 
 
 class Descriptor:
@@ -33,65 +49,86 @@ class Descriptor:
         self.long_pieces = rows // (SHORT_RUN + 1) + rows // piece_rows[1]
         runs, blocks = min(rows, setup.max_outputs), math.ceil(setup.context(spec) / PAGE_TOKENS)
         sizes = {
-            **dict.fromkeys(["row_stairs", "output_stairs"], len(spec.tiers) + 1),  # so entry 0 is the count
-            **dict.fromkeys(["block_count", "short_count", "long_count"], 1),
             **dict.fromkeys(
                 ["tokens", "carried", "positions", "angle_rows", "row_tiers", "row_heads", "row_runs"], rows
             ),
+            **dict.fromkeys(["row_stairs", "output_stairs"], len(spec.tiers) + 1),  # so entry 0 is the count
+            **dict.fromkeys(["block_count", "short_count", "long_count"], 1),
             **dict.fromkeys(["output_rows", "output_tiers"], self.outputs),
-            "short_pieces": rows * 5,
-            "long_pieces": max(self.long_pieces, 1) * 5,
-            "pages": runs * spec.tiers[-1].kv_heads * blocks,  # last, since only its used part is copied
+            "short_pieces": rows * PIECE_FIELDS,
+            "long_pieces": max(self.long_pieces, 1) * PIECE_FIELDS,
+            "pages": runs * spec.tiers[-1].kv_heads * blocks,
         }
         self.sections, end = {}, 0
         for name, size in sizes.items():
             self.sections[name] = slice(end, end + size)
             end += -(-size // 4) * 4  # Triton compiles a kernel anew for a pointer that is not 16-byte aligned
         self.words = torch.zeros(end, dtype=torch.int32, device=setup.device)
+        self._copy = np.zeros(self.sections["pages"].start, np.int32)
+        self._host = {name: self._copy[section] for name, section in self.sections.items()}
+        self._pages = np.empty(0, np.int32)  # as they are on the device
+        self.shape = _Shape([], self._pages, self._pages, 0)
 
     def __getitem__(self, name: str) -> Tensor:
         return self.words[self.sections[name]]
 
     def upload(self, batch: Batch) -> None:
-        row_tiers, ends = batch.row_tiers, batch.starts + batch.lengths
-        pages = batch.pages[:, :, : -(-int(ends.max()) // PAGE_TOKENS)]
-        runs = np.stack(
-            [batch.first_rows, batch.lengths, batch.starts, np.arange(len(ends)), self.kv_heads[batch.tiers]], axis=1
-        )
-        long = batch.lengths > SHORT_RUN
-        short_pieces, long_pieces = _cut(runs[~long], self.piece_rows[0]), _cut(runs[long], self.piece_rows[1])
+        """Keeps `batch.pages`, which must not change afterwards."""
+        host, rows, end = self._host, len(batch.tokens), self.sections["row_tiers"].start
+        key = [each.tobytes() for each in (batch.tiers, batch.lengths, batch.output_rows, batch.output_tiers)]
+        if key != self.shape.key:
+            self._lay_out(batch, key)
+            end = len(self._copy)
+        _, runs, offsets, _ = self.shape
+        host["tokens"][:rows], host["carried"][:rows] = batch.tokens, batch.carried
+        host["positions"][:rows] = host["angle_rows"][:rows] = batch.starts.take(runs) + offsets
+        if batch.horizons is not None:
+            host["angle_rows"][:rows] = batch.angle_starts(self.short_context).take(runs) + offsets
+
+        pages = batch.pages
+        moved = pages is not self._pages and not (pages.shape == self._pages.shape and (pages == self._pages).all())
+        if moved:
+            host["block_count"][0], end = pages.shape[2], len(self._copy)
+        self._pages = pages
+        staged = staging(end + pages.size * moved, self.words.device)
+        words = staged.numpy()
+        words[:end] = self._copy[:end]
+        if moved:
+            words[end:] = pages.ravel()
+        self.words[: len(words)].copy_(staged, non_blocking=True)  # raises if the batch is too big
+
+    def _lay_out(self, batch: Batch, key: list[bytes]) -> None:
+        runs, first_rows, tiers = batch.row_runs, batch.first_rows, len(self.kv_heads)
+        row_tiers, output_stairs = batch.tiers.take(runs), stairs(batch.output_tiers, tiers)
+        whole = np.array([first_rows, batch.lengths, np.arange(len(first_rows)), self.kv_heads.take(batch.tiers)]).T
+        whole, long = whole[(-batch.starts).argsort()], batch.lengths.max() > SHORT_RUN  # the longest work goes first
+        short_pieces = _cut(whole[whole[:, 1] <= SHORT_RUN] if long else whole, self.piece_rows[0])
+        long_pieces = _cut(whole[whole[:, 1] > SHORT_RUN], self.piece_rows[1]) if long else whole[:0]
         sections = {
-            "row_stairs": stairs(row_tiers, len(self.kv_heads)),
-            "output_stairs": stairs(batch.output_tiers, len(self.kv_heads)),
-            "block_count": np.array(pages.shape[2]),
-            "short_count": np.array(len(short_pieces)),
-            "long_count": np.array(len(long_pieces)),
-            "tokens": batch.tokens,
-            "carried": batch.carried,
-            "positions": batch.positions,
-            "angle_rows": batch.angle_rows(self.short_context),
             "row_tiers": row_tiers,
-            "row_heads": self.kv_heads[row_tiers],
-            "row_runs": batch.row_runs,
+            "row_heads": self.kv_heads.take(row_tiers),
+            "row_runs": runs,
+            "row_stairs": stairs(row_tiers, tiers),
+            "output_stairs": output_stairs,
             "output_rows": batch.output_rows,
             "output_tiers": batch.output_tiers,
             "short_pieces": short_pieces,
             "long_pieces": long_pieces,
-            "pages": pages,
         }
-        host = staging(self.sections["pages"].start + pages.size, self.words.device)
-        words = host.numpy()
         for name, values in sections.items():
-            words[self.sections[name]][: values.size] = values.ravel()  # raises if the batch is too big
-        self.words[: len(host)].copy_(host, non_blocking=True)
+            self._host[name][: values.size] = values.ravel()  # raises if the batch is too big
+        self._host["short_count"][0], self._host["long_count"][0] = len(short_pieces), len(long_pieces)
+        offsets = np.arange(len(runs), dtype=np.int32) - first_rows.take(runs)
+        self.shape = _Shape(key, runs, offsets, int((output_stairs[:-1] - output_stairs[1:]).max()))
 
 
 def _cut(runs: Ints, rows: int) -> Ints:
-    """Cuts runs into pieces of up to `rows` rows, in the form that `paged_attention` reads, the longest work first."""
+    """Cuts runs into pieces of up to `rows` rows. A run's last piece comes first, as it has most to attend to."""
+    if runs[:, 1].max(initial=0) <= rows:
+        return runs
     counts = -(-runs[:, 1] // rows)
     pieces = np.repeat(runs, counts, axis=0)
-    skipped = (np.arange(len(pieces)) - np.repeat(np.cumsum(counts) - counts, counts)) * rows
+    skipped = (np.repeat(np.cumsum(counts), counts) - np.arange(1, len(pieces) + 1)) * rows
     pieces[:, 0] += skipped
     pieces[:, 1] = np.minimum(pieces[:, 1] - skipped, rows)
-    pieces[:, 2] += skipped
-    return pieces[np.argsort(-pieces[:, 2])]
+    return pieces

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tierserve.backends.base import Setup, lone_layout
 from tierserve.backends.kv_pool import KVPool
+from tierserve.backends.loading import float_type
 from tierserve.backends.triton.weights import Weights, pitch
 from tierserve.model.spec import Spec
 
@@ -25,8 +26,8 @@ class Memory:
 
     def __init__(self, spec: Spec, setup: Setup, workspace: Workspace | None = None, rung: int = 0) -> None:
         workspace = workspace or Workspace(KVPool.zeros(lone_layout(spec, setup), setup.device))
-        self.device, self.dtype = setup.device, getattr(torch, setup.dtype)
-        self.weights = Weights(spec, self.device, self.dtype, setup.context(spec))
+        self.device, self.dtype = setup.device, float_type(setup.dtype)
+        self.weights = Weights(spec, self.device, setup.dtype, setup.context(spec))
         self.cache = workspace.pool.layers(rung, self.dtype)
         self.previous = torch.zeros(setup.max_outputs, dtype=torch.int64, device=self.device)
         self.logits = torch.zeros(setup.max_outputs, pitch(spec.vocab_size), device=self.device)

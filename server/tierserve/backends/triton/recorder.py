@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tierserve.backends.base import Setup
+from tierserve.backends.batch import padded_counts
 from tierserve.backends.triton import tiles
 from tierserve.backends.triton.descriptor import Descriptor
 from tierserve.backends.triton.kernels.attention import merge_splits, paged_attention
@@ -78,7 +79,7 @@ class Recorder:
         return Rows(y[0])
 
     def add_linear(self, residual: Rows, x: Rows, matrix: Matrix, norm: Norm | None) -> Rows:
-        splits = tiles.matmul_tile("branch", self.rows, self.memory.dtype, self.target).splits
+        splits = tiles.matmul_tile("branch", self.rows, matrix.held_as(self.setup.dtype), self.target).splits
         y = self.memory.activation("branch", (splits, self.rows, matrix.outputs), torch.float32 if splits > 1 else None)
         self.trunk.append(self._matmul("branch", self.rows, x, matrix, y))
         if norm:
@@ -89,7 +90,7 @@ class Recorder:
         """The product stays out of the graph: a step's rows say little of how many outputs it has."""
         normed = self._norm(x, norm, "normed", gather=True)
         self.separate_readouts = all(len(block.tiers) == 1 for block in matrix.blocks)
-        for outputs in tiles.padded_counts(self.step.outputs):
+        for outputs in padded_counts(self.step.outputs):
             self.readouts[outputs] = self._matmul("readout", outputs, normed, matrix, self.memory.logits[None])
         return Rows(self.memory.logits)
 
@@ -154,7 +155,7 @@ class Recorder:
 
     def _attention(self, kind: str, tile: Tile, pieces: int, splits: int, shared: dict[str, Any]) -> None:
         arguments = dict(
-            **self._sections(pieces=f"{kind}_pieces", piece_count=f"{kind}_count"),
+            **self._sections("positions", pieces=f"{kind}_pieces", piece_count=f"{kind}_count"),
             QUERIES=tile.rows,
             KEYS=tile.columns,
             SPLIT=splits > 1,
@@ -194,11 +195,15 @@ class Recorder:
     def _matmul(
         self, role: Role, rows: int, x: Rows, matrix: Matrix, y: Tensor, gate: Activation | None = None
     ) -> Launch:
-        tile, packed = tiles.matmul_tile(role, rows, self.memory.dtype, self.target), self.weights.matrix(matrix)
+        packed = self.weights.matrix(matrix)
+        tile = tiles.matmul_tile(role, rows, packed.dtype, self.target)
         panels = self.weights.panels(packed.shape, tile.columns)
         arguments = {
             "x": x.values,
             "weights": packed.values,
+            "scales": packed.scales,
+            "factors": packed.factors,
+            "group_starts": panels if packed.group_starts is None else packed.group_starts,
             "bias": packed.values if packed.bias is None else packed.bias,
             "y": y,
             "panels": panels,
@@ -212,6 +217,8 @@ class Recorder:
             "SPLITS": tile.splits,
             "INPUT_ALIGN": packed.input_align,
             "OUTPUT_ALIGN": packed.output_align,
+            "DTYPE": packed.dtype,
+            "REGULAR": packed.group_starts is None,
             "BIAS": packed.bias is not None,
             "GATE": gate,
             "PREFETCH": tile.prefetch,

@@ -1,11 +1,10 @@
-"""Starts the Triton back end, checks it against the torch one, and falls back to that one if it fails.
+"""Starts the Triton back end, and checks it against the torch one.
 
 The kernels are compiled on the user's machine, by their Triton for their card, so no test of ours has run them.
 """
 
 import gc
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,104 +15,80 @@ from torch import Tensor
 from tierserve.backends import sampling
 from tierserve.backends.base import Backend, Backends, Setup
 from tierserve.backends.batch import Batch, Draws
-from tierserve.backends.torch_backend import TorchBackend, load_torch
-from tierserve.errors import TierserveError
+from tierserve.backends.kv_pool import KVPool
+from tierserve.backends.loading import float_type
+from tierserve.backends.torch_backend import TorchBackend
+from tierserve.backends.triton.trials import covering_batches
+from tierserve.errors import KernelFault, TierserveError
 from tierserve.model.blocks import Network
-from tierserve.model.kv_layout import PAGE_TOKENS, KVLayout, Paging
-from tierserve.model.spec import Spec
+from tierserve.model.kv_layout import KVLayout, Paging
 
 log = logging.getLogger(__name__)
 
-TOLERANCE = {"float32": 1e-3, "bfloat16": 0.08}  # of ‖logits − torch's‖ / ‖torch's‖, in any row
-# Each step gives the next tokens of five sequences. Between them they use every size of tile.
-STEPS = [(130, 90, 70, 40, 20), (1, 100, 1, 60, 3), (20, 1, 1, 4, 17), (1, 1, 3, 1, 1), (1,)]
-INTERPRETED_STEPS = [(18, 1, 2)]
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.08}  # of ‖logits − torch's‖ / ‖torch's‖, in a step's median row
+WORST_ROW = 4  # times that. Among hundreds of random tokens some magnify rounding, but a wrong row is off by about 1.
+INTERPRETED_ROWS = [32]  # the interpreter has one size of tile, and takes a second a step
 
 
 def start_checked(rungs: Sequence[tuple[Network, Setup]], layout: KVLayout) -> Backends:
-    """If one rung fails, all fall back."""
+    """Raises KernelFault if any rung fails. The device may then be of no more use to this process."""
+    pools = list[KVPool]()
     try:
-        return _checked(rungs, layout)
+        return _checked(rungs, layout, pools)
     except TierserveError:
         raise
     except Exception as error:
-        log.exception(
-            "THE TRITON KERNELS FAILED THEIR START-UP CHECK: serving from the torch back end on %s, "
-            "which is many times slower. The cause: %r",
-            rungs[0][1].device,
-            error,
-        )
-    _release_memory()
-    return load_torch(rungs, layout)
+        log.exception("THE TRITON KERNELS FAILED THEIR START-UP CHECK on %s. The cause: %r", rungs[0][1].device, error)
+        cause = type(error).__name__
+    for pool in pools:  # Triton may keep the arguments of its launches alive
+        pool.memory.untyped_storage().resize_(0)
+    raise KernelFault(
+        f"The Triton kernels failed their start-up check with {cause}: use --backend torch, which is many times "
+        "slower, and report the log with the output of python -m benchmarks.gpu."
+    )
 
 
-def _checked(rungs: Sequence[tuple[Network, Setup]], layout: KVLayout) -> Backends:
+def _checked(rungs: Sequence[tuple[Network, Setup]], layout: KVLayout, pools: list[KVPool]) -> Backends:
     from tierserve.backends.triton.backend import check_setup, load_triton
 
-    for _, setup in rungs:
-        check_setup(setup)
+    check_setup(rungs[0][1])
     # The twins come first, one at a time, so that the card never holds any weights twice.
     trials = [_trial(*rung, paging) for rung, paging in zip(rungs, layout.pagings, strict=True)]
-    backends = load_triton(rungs, layout)
+    pools.append(KVPool.zeros(layout, rungs[0][1].device))
+    backends = load_triton(rungs, pools[0])
     for backend, (batches, expected) in zip(backends.rungs, trials, strict=True):
-        tolerance = TOLERANCE[backend.setup.dtype]
-        for got, wanted in zip(_logits(backend, batches), expected, strict=True):
-            if not (error := relative_error(got, wanted)) <= tolerance:  # NaN fails too
-                raise ArithmeticError(f"logits differ from torch's by {error:.2g}, more than {tolerance}")
+        tolerance = TOLERANCE[float_type(backend.setup.dtype)]
+        for batch, wanted in zip(batches, expected, strict=True):
+            errors = row_errors(backend.forward(batch, None).cpu(), wanted)
+            if not (errors.median() <= tolerance and errors.max() <= WORST_ROW * tolerance):  # NaN fails too
+                raise ArithmeticError(
+                    f"in a step of {len(batch.tokens)} rows and {len(errors)} outputs in {backend.setup.dtype}, logits "
+                    f"differ from torch's by {errors.median():.2g}, and at worst by {errors.max():.2g}"
+                )
         if expected:
             _check_sampling(backend, expected[0][:1].repeat(16, 1))
-        backends.clear(list(range(layout.frames)))
+        pools[0].memory.zero_()
     return backends
 
 
 def _trial(network: Network, setup: Setup, paging: Paging) -> tuple[list[Batch], list[Tensor]]:
     """Batches on a rung's own pages of the shared pool, and the logits that the torch back end gives for them alone."""
-    steps = STEPS if setup.device.type == "cuda" else INTERPRETED_STEPS
-    batches = trial_batches(network.spec, replace(setup, pages=setup.pages * len(paging.offsets)), steps)
+    own = replace(setup, pages=setup.pages * len(paging.offsets))
+    batches = covering_batches(network.spec, own, None if setup.device.type == "cuda" else INTERPRETED_ROWS)
     count = 1 + max((int(batch.pages.max()) for batch in batches), default=0)
-    expected = _logits(TorchBackend(network, replace(setup, pages=count)), batches)
-    _release_memory()
+    twin = TorchBackend(network, replace(setup, pages=count))
+    expected = [twin.forward(batch, None).cpu() for batch in batches]
+    del twin
+    release_memory()
     # The last frames, where an offset that overflowed would show.
     frames = list(range(setup.pages - paging.frames_for(count), setup.pages))
     pages = np.array(paging.pages(frames, count), np.int32)
     return [replace(batch, pages=pages[batch.pages]) for batch in batches], expected
 
 
-def relative_error(got: Tensor, wanted: Tensor) -> float:
-    return float(((got - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-6)).max())
-
-
-def trial_batches(spec: Spec, setup: Setup, steps: Sequence[tuple[int, ...]]) -> list[Batch]:
-    """Sequences at tiers from the top to the lowest. A step that the context or the pool cannot hold is left out."""
-    heads = spec.tiers[-1].kv_heads
-    count = min(len(steps[0]), setup.pages // heads)
-    longest = min(sum(map(max, steps)), spec.short_context or setup.context(spec), setup.context(spec))
-    blocks = min(math.ceil(longest / PAGE_TOKENS), setup.pages // (count * heads))
-    generator = np.random.default_rng(0)
-    pages = generator.permutation(count * heads * blocks).reshape(count, heads, blocks)
-    tiers, done, batches = np.linspace(len(spec.tiers) - 1, 0, count).round(), np.zeros(count), []
-    for step in steps:
-        lengths = np.array(step[:count])
-        runs, rows = len(lengths), lengths.sum()
-        if rows <= setup.max_rows and (done[:runs] + lengths).max() <= min(blocks * PAGE_TOKENS, longest):
-            tokens, carried = generator.integers(setup.sampled_ids, size=rows), np.full(rows, -1)
-            arrays = (
-                tiers[:runs],
-                done[:runs],
-                lengths,
-                pages[:runs],
-                tokens,
-                carried,
-                lengths.cumsum() - 1,
-                tiers[:runs],
-            )
-            batches.append(Batch(*(array.astype(np.int32) for array in arrays)))
-            done[:runs] += lengths
-    return batches
-
-
-def _logits(backend: Backend, batches: list[Batch]) -> list[Tensor]:
-    return [backend.forward(batch, None).to("cpu", copy=True) for batch in batches]
+def row_errors(got: Tensor, wanted: Tensor) -> Tensor:
+    errors: Tensor = (got - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-6)
+    return errors
 
 
 def _check_sampling(backend: Backend, logits: Tensor) -> None:
@@ -128,6 +103,6 @@ def _check_sampling(backend: Backend, logits: Tensor) -> None:
         raise ArithmeticError(f"{wrong} of {len(logits)} samples differ from torch's")
 
 
-def _release_memory() -> None:
+def release_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()

@@ -1,10 +1,14 @@
-"""Tile sizes by the number of rows. They are chosen for an H100, and shrink to fit a smaller card."""
+"""Tile sizes by the number of rows. They are chosen for an H100, and shrink to what another card has room for."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 import triton
+
+from tierserve.backends.batch import power_of_two
+from tierserve.model.ladder import WEIGHT_BYTES
+from tierserve.model.lineup import INTEGER_DTYPES, DType
 
 Role = Literal["linear", "glu", "branch", "readout"]
 
@@ -27,6 +31,11 @@ class Target:
     def overlaps_kernels(self) -> bool:
         """Whether it has programmatic dependent launch."""
         return self.capability >= 90
+
+    @property
+    def multiplies_from_shared_memory(self) -> bool:
+        """Hopper and the data centre's Blackwell do. sm_120 loads operands into registers, as older cards do."""
+        return 90 <= self.capability < 120
 
 
 INTERPRETER = Target(0, 4, 2**30)
@@ -69,31 +78,27 @@ MATMUL: dict[Role, dict[int, Tile]] = {
     "readout": {16: Tile(16, 64, 128, 4, 4), 64: Tile(64, 128, 64, 4, 4), MANY: Tile(128, 128, 64, 8, 4)},
 }
 FLOAT32_MATMUL = {16: Tile(16, 32, 32, 4, 2), MANY: Tile(64, 64, 16, 8, 2)}  # no tensor cores: for checking
-SHORT_ATTENTION = Tile(16, 64, 128, 4, 3)
+# The page table is loaded before the keys, and Triton splits its stages between the two. So five give two buffers.
+SHORT_ATTENTION = Tile(16, 64, 128, 4, 5)
 LONG_ATTENTION = Tile(128, 64, 128, 8, 3)
 SHORT_RUN = 16  # rows; a step of no more has the long attention kernel left out, and may split contexts
 MAX_CONTEXT_SPLITS = 16
 
 
-def power_of_two(count: int) -> int:
-    """The least that is no smaller than `count`."""
-    return 1 << (count - 1).bit_length()
-
-
-def padded_counts(most: int) -> list[int]:
-    """Padding is nearly free, since a program past the last row ends at once. So powers of two are enough."""
-    return [1 << exponent for exponent in range(power_of_two(most).bit_length())]
-
-
-def matmul_tile(role: Role, rows: int, dtype: torch.dtype, target: Target) -> Tile:
+def matmul_tile(role: Role, rows: int, dtype: DType, target: Target) -> Tile:
     if target is INTERPRETER:  # which pays by the operation, whatever its size
         return Tile(64, 256, 64, 1, 1, splits=2 if role == "branch" and rows <= SHORT_RUN else 1)
-    table = FLOAT32_MATMUL if dtype == torch.float32 else MATMUL[role]
+    table = FLOAT32_MATMUL if dtype == "float32" else MATMUL[role]
     tile = next(tile for most, tile in table.items() if rows <= most)
-    if not target.overlaps_kernels:  # before Hopper, the operands take registers too
-        tile = replace(tile, columns=min(tile.columns, 128), prefetch=False)
-    stage_bytes = (tile.rows + tile.columns) * tile.depth * dtype.itemsize
-    return replace(tile, stages=min(tile.stages, target.shared_bytes // stage_bytes))
+    if dtype in INTEGER_DTYPES or not target.multiplies_from_shared_memory:  # the operands take registers too
+        tile = replace(tile, columns=min(tile.columns, 128))
+    if dtype == "int4" and not target.multiplies_from_shared_memory:
+        tile = replace(tile, rows=min(tile.rows, 64))
+    input_bytes = 4 if dtype == "float32" else 2
+    stage_bytes = tile.depth * (tile.rows * input_bytes + tile.columns * WEIGHT_BYTES[dtype])
+    unpacked_bytes = tile.depth * tile.columns * input_bytes * (dtype in INTEGER_DTYPES)
+    stages = min(tile.stages, int((target.shared_bytes - unpacked_bytes) / stage_bytes))
+    return replace(tile, stages=stages, prefetch=tile.prefetch and target.overlaps_kernels)
 
 
 def attention_tile(long: bool, group: int, head_dim: int, dtype: torch.dtype, target: Target) -> Tile:
@@ -101,8 +106,8 @@ def attention_tile(long: bool, group: int, head_dim: int, dtype: torch.dtype, ta
     if dtype == torch.float32:
         tile = Tile(32 if long else 16, 32, depth, 8, 2)
     elif depth > 128:
-        tile = Tile(64 if long else 16, 32, depth, 8, 2)
-    elif long and not target.overlaps_kernels:
+        tile = Tile(64, 32, depth, 8, 2) if long else replace(tile, columns=32, warps=8)
+    elif long and target.capability // 10 != 9:  # only Hopper has the registers for it
         tile = Tile(64, 32, depth, 4, 2)
     return replace(tile, rows=max(tile.rows, power_of_two(group)), depth=depth)
 

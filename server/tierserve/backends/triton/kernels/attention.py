@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from tierserve.backends.triton import descriptor
 from tierserve.backends.triton.kernels.hardware import dot
 from tierserve.backends.triton.kernels.rotary import PAGE
 
-PIECE_FIELDS = tl.constexpr(5)  # first row, rows, first position, run, KV heads
+PIECE_FIELDS = tl.constexpr(descriptor.PIECE_FIELDS)
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a split which sees no key gives zeros and not NaN
 
 
@@ -21,6 +22,7 @@ def paged_attention(
     statistics: tl.tensor,
     pieces: tl.tensor,
     piece_count: tl.tensor,
+    positions: tl.tensor,
     pages: tl.tensor,
     block_count: tl.tensor,
     record_pitch: tl.tensor,
@@ -52,9 +54,9 @@ def paged_attention(
     blocks = tl.load(block_count)
     for index in range(tl.program_id(1), tl.load(piece_count), tl.num_programs(1)):
         piece = pieces + index * PIECE_FIELDS
-        rows, length, position = tl.load(piece) + tokens, tl.load(piece + 1), tl.load(piece + 2)
-        table = pages + (tl.load(piece + 3) * kv_heads + kv_head) * blocks
-        if kv_head < tl.load(piece + 4):
+        rows, length, position = tl.load(piece) + tokens, tl.load(piece + 1), tl.load(positions + tl.load(piece))
+        table = pages + (tl.load(piece + 2) * kv_heads + kv_head) * blocks
+        if kv_head < tl.load(piece + 3):
             start, stop = tl.maximum(position + 1 - window, 0) // PAGE * PAGE, position + length
             if SPLIT:
                 share = (stop - start + splits * KEYS - 1) // (splits * KEYS) * KEYS
