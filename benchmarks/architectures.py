@@ -12,8 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.costs import weight_bytes
-from benchmarks.direct import Run
+from benchmarks.costs import Run, weight_bytes
 from benchmarks.harness import Server, machine, serve
 from benchmarks.published import CONFIGS, write_published
 from benchmarks.roofline import measure_roofline

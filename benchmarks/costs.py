@@ -1,12 +1,18 @@
 """The least that a step must read and compute, if each of its runs reads out one row."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from benchmarks.direct import Run
 from tierserve.model.blocks import Network
 from tierserve.model.kv_layout import value_bytes
 from tierserve.model.ladder import WEIGHT_BYTES
 from tierserve.model.lineup import DType
+
+
+class Run(NamedTuple):
+    tier: int
+    start: int
+    length: int
 
 
 def weight_bytes(network: Network, runs: Sequence[Run], dtype: DType) -> int:

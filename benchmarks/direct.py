@@ -1,12 +1,12 @@
 """Drives the native back end with no engine or server around it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from benchmarks.costs import Run
 from tierserve.backends.base import Setup
 from tierserve.backends.batch import Batch, Ints
 from tierserve.backends.native.backend import NativeBackend
@@ -17,12 +17,6 @@ from tierserve.model.spec import Spec
 
 MAX_ROWS = 512
 MAX_POSITIONS = 4096  # of all runs together
-
-
-class Run(NamedTuple):
-    tier: int
-    start: int
-    length: int
 
 
 def build(network: Network, dtype: DType, threads: int) -> NativeBackend:

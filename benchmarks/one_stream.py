@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator
 from statistics import median
 
-from benchmarks.costs import step_bytes
-from benchmarks.direct import Run, build, make_batch
+from benchmarks.costs import Run, step_bytes
+from benchmarks.direct import build, make_batch
 from benchmarks.harness import machine, serve
 from benchmarks.streams import lone_streams, seconds_for
 from tierserve.bench.workload import Call

@@ -11,8 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.costs import operations, step_bytes
-from benchmarks.direct import Run
+from benchmarks.costs import Run, operations, step_bytes
 from benchmarks.harness import free_port, launch, machine, serve
 from benchmarks.roofline import Roofline, measure_roofline
 from benchmarks.streams import seconds_for

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.costs import weight_bytes
-from benchmarks.direct import MAX_ROWS, Run, build, make_batch
+from benchmarks.costs import Run, weight_bytes
+from benchmarks.direct import MAX_ROWS, build, make_batch
 from tierserve.model.blocks import Network
 from tierserve.model.describe import describe
 from tierserve.model.lineup import DType

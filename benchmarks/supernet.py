@@ -6,8 +6,7 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks.costs import operations, step_bytes, weight_bytes
-from benchmarks.direct import Run
+from benchmarks.costs import Run, operations, step_bytes, weight_bytes
 from benchmarks.harness import machine, serve
 from benchmarks.roofline import Roofline, measure_roofline
 from benchmarks.streams import lone_streams, seconds_for

@@ -1,85 +1,75 @@
-"""Runs the GPU tests, a few trainer steps and the benchmarks, and writes the figures as JSON.
+"""Checks and times a GPU within ten minutes, and writes a report that is fit to attach to a bug.
 
-It runs from a bare checkout, with only torch, triton, numpy, safetensors, tokenizers and pytest, and no network.
+It runs from a bare checkout, with only torch, triton, numpy, safetensors, tokenizers and pytest, and no network. Each
+part has a process and a time of its own, so a crash or a hang costs that part alone.
 """
 
 import argparse
 import json
 import os
-import platform
 import sys
 import tempfile
 import time
-import traceback
-from collections.abc import Callable
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu import checks
+from benchmarks.gpu.processes import run_python
+from benchmarks.gpu.report import markdown
 
-PARTS = ("checks", "startup", "speed", "budgets", "accuracy", "products")
-Report = dict[str, Any]
-TARGETS: dict[str, tuple[float, str, Callable[[Report], float]]] = {
-    "One stream at max, tokens/s": (600, "speed", lambda part: part["one_stream_max"]),
-    "256 mixed streams, tokens/s": (25_000, "speed", lambda part: part["256_streams_mixed"]),
-    "Prefill at max, tokens/s": (150_000, "speed", lambda part: part["prefill_max"]),
-    "One stream against torch": (5, "speed", lambda part: part["one_stream_max"] / part["one_stream_max_torch"]),
-    "Mixed against full width": (1.15, "speed", lambda part: part["256_streams_mixed"] / part["256_streams_max"]),
-    "Rate of kept budgets against pinned max": (2, "budgets", lambda part: part["routed"] / part["pinned_max"]),
+# The most telling come first. Each has this share of the time, and whatever those before it left.
+PARTS = {
+    "machine": 3,
+    "startup": 14,
+    "speed": 10,
+    "tests": 17,
+    "ladder": 19,
+    "int4": 13,
+    "vllm": 11,
+    "trainer": 4,
+    "budgets": 6,
+    "products": 3,
 }
+
+
+def run_part(part: str, args: argparse.Namespace, seconds: float, folder: Path) -> dict[str, Any]:
+    """Keeps the figures that it gave before any failure."""
+    (lines := folder / f"{part}.jsonl").touch()
+    command = ["-m", "benchmarks.gpu.parts", part, str(lines), args.model, *["rehearse"] * args.rehearse]
+    outcome = run_python(command, seconds)
+    figures = dict(json.loads(line) for line in lines.read_text().splitlines())
+    log = {} if outcome.passed else {"log": outcome.output}
+    return {"passed": outcome.passed, "seconds": outcome.seconds, "figures": figures} | log
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--model", default="random:shell-375m-906m")
-    parser.add_argument("--out", type=Path, default=Path("gpu.json"), help="default: %(default)s")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="default: all")
+    parser.add_argument("--out", type=Path, default=Path("gpu.json"), help="default: %(default)s, and gpu.md beside it")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="default: all")
+    parser.add_argument("--minutes", type=float, default=9.5, help="default: %(default)s")
+    parser.add_argument("--rehearse", action="store_true", help="with no GPU: tiny shapes, in Triton's interpreter")
     args = parser.parse_args()
-    sys.path[:0] = map(str, checks.SOURCES)
-    import torch
 
-    if not torch.cuda.is_available():
-        sys.exit("PyTorch finds no GPU here. Without one, pytest tests/gpu checks the kernels in Triton's interpreter.")
-    from benchmarks.gpu.figures import Figures
-
-    started, figures = time.monotonic(), Figures(args.model)
-    report: Report = {
-        "model": args.model,
-        "machine": {"gpu": torch.cuda.get_device_name(), "cores": os.cpu_count(), "python": platform.python_version()}
-        | {package: metadata.version(package) for package in ("torch", "triton")},
-        "failed": [],
-    }
-    for part in (part for part in PARTS if part in args.parts):
-        with tempfile.TemporaryDirectory() as kernels:
-            os.environ["TRITON_CACHE_DIR"] = kernels  # so that start-up is timed as a first start
-            try:
-                report[part] = checks.run() if part == "checks" else getattr(figures, part)()
-            except Exception:  # the other parts may still have something to tell
-                report["failed"].append(part)
-                traceback.print_exc()
-        report["seconds"] = round(time.monotonic() - started)
-        print(f"{report['seconds']:4} s  {part}", flush=True)
-        args.out.write_text(json.dumps(report, indent=2) + "\n")
-    sys.exit(_conclude(report, args.out))
-
-
-def _conclude(report: Report, out: Path) -> str | None:
-    """A missed target is a figure, not a failure: the targets are an H100's."""
-    for name, check in report.get("checks", {}).items():
-        print(f"{name}: passed" if check["passed"] else f"{name}: FAILED\n{check['output']}")
-        report["failed"] += [] if check["passed"] else [name]
-    report["targets"] = {
-        name: {"measured": read(report[part]), "target": target}
-        for name, (target, part, read) in TARGETS.items()
-        if part in report
-    }
-    for name, row in report["targets"].items():
-        verdict = "met" if row["measured"] >= row["target"] else "MISSED"
-        print(f"{name:40}{row['measured']:12,.2f}   target {row['target']:,}: {verdict}")
-    out.write_text(json.dumps(report, indent=2) + "\n")
-    print(f"The figures are in {out}.")
-    return f"Failed: {', '.join(report['failed'])}." if report["failed"] else None
+    shares = {part: share for part, share in PARTS.items() if part in args.parts}
+    report: dict[str, Any] = {"version": 1, "model": args.model, "rehearsal": args.rehearse, "parts": {}}
+    started = deadline = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TRITON_CACHE_DIR"] = folder  # so that start-up is timed as a first start
+        os.environ |= {"TRITON_INTERPRET": "1"} if args.rehearse else {}
+        for part, share in shares.items():
+            deadline += 60 * args.minutes * share / sum(shares.values())
+            report["parts"][part] = result = run_part(part, args, deadline - time.monotonic(), Path(folder))
+            args.out.write_text(json.dumps(report, indent=2) + "\n")
+            args.out.with_suffix(".md").write_text(markdown(report))
+            print(
+                f"{time.monotonic() - started:4.0f} s  {part}: {'done' if result['passed'] else 'FAILED'}", flush=True
+            )
+            if result["figures"].get("gpu") == "none" and not args.rehearse:
+                sys.exit("PyTorch finds no GPU here. Install a CUDA build of it, or try the command with --rehearse.")
+    print(f"\n{markdown(report)}\nThis report is {args.out.with_suffix('.md')}, and its figures are in {args.out}.")
+    # A missed target is a figure, not a failure: the targets are an H100's.
+    failed = [part for part, result in report["parts"].items() if not result["passed"]]
+    sys.exit(f"Failed: {', '.join(failed)}." if failed else None)
 
 
 if __name__ == "__main__":

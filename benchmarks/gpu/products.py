@@ -1,7 +1,8 @@
 """The staircase product against cuBLAS, which needs a launch per block and so a graph per mix of tiers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from timeit import timeit
 
 import numpy as np
 import torch
@@ -13,23 +14,17 @@ from tierserve.backends.triton.kernels.matmul import staircase_matmul
 from tierserve.backends.triton.launch import Launch
 from tierserve.model.blocks import Matrix, Network
 
-ROWS = (1, 256, 2048, 8192)
 
-
-def measure(network: Network, backend: TritonBackend) -> dict[int, dict[str, float]]:
+def measure(network: Network, backend: TritonBackend, counts: Sequence[int]) -> Iterator[tuple[str, float]]:
     """Microseconds for the four products of a layer at the top tier, averaged over all layers, each side in a graph."""
-    matrices = [matrix for layer in network.layers for matrix in (layer.qkv, layer.out, layer.up, layer.down)]
-    tiers, figures = len(network.spec.tiers), {}
-    for rows in ROWS:
+    tiers = len(network.spec.tiers)
+    for rows in counts:
         recording = backend.recordings[rows]
         recording.step["row_stairs"].copy_(torch.from_numpy(stairs(np.full(rows, tiers - 1, np.int32), tiers)))
         ours = [launch for launch in recording.trunk if launch.kernel is staircase_matmul]
-        theirs = [call for pair in zip(matrices, ours, strict=True) for call in _cublas(backend, *pair)]
-        figures[rows] = {
-            "triton_us": _microseconds(ours) / len(network.layers),
-            "cublas_us": _microseconds(theirs) / len(network.layers),
-        }
-    return figures
+        theirs = [call for pair in zip(network.trunk, ours, strict=True) for call in _cublas(backend, *pair)]
+        yield f"triton_us_at_{rows}_rows", _microseconds(ours) / len(network.layers)
+        yield f"cublas_us_at_{rows}_rows", _microseconds(theirs) / len(network.layers)
 
 
 def _cublas(backend: TritonBackend, matrix: Matrix, ours: Launch) -> list[Callable[[], object]]:
@@ -37,13 +32,15 @@ def _cublas(backend: TritonBackend, matrix: Matrix, ours: Launch) -> list[Callab
     packed = backend.memory.weights.matrix(matrix)
     x = ours.arguments["x"].normal_()
     y = backend.memory.activation("records", (len(x), matrix.outputs))
-    blocks = packed.values.split([(stop - start) * inputs for *_, start, stop, inputs in packed.shape])
+    blocks = packed.values.split([(block.stop - block.start) * block.inputs for block in packed.shape])
     return [
-        partial(torch.mm, x[:, :inputs], block.view(-1, inputs).T, out=y[:, start:stop])
-        for (*_, start, stop, inputs), block in zip(packed.shape, blocks, strict=True)
+        partial(torch.mm, x[:, : block.inputs], values.view(-1, block.inputs).T, out=y[:, block.start : block.stop])
+        for block, values in zip(packed.shape, blocks, strict=True)
     ]
 
 
 def _microseconds(calls: Sequence[Callable[[], object]]) -> float:
+    if not torch.cuda.is_available():
+        return 1e6 * timeit(lambda: [call() for call in calls], number=1)
     milliseconds = triton.testing.do_bench_cudagraph(lambda: [call() for call in calls], rep=30, return_mode="median")
     return 1000 * float(milliseconds)

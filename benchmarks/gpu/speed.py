@@ -7,19 +7,15 @@ from dataclasses import replace
 from itertools import count
 
 import numpy as np
+import torch
 
-from tierserve.engine.config import EngineConfig
+from benchmarks.gpu.sizes import Sizes
 from tierserve.engine.engine import Engine
-from tierserve.model.ladder import Ladder, Rung
-from tierserve.model.model import Model
 from tierserve.scheduling.messages import Request, Sampling
 
 GREEDY = Sampling(temperature=0)
 NUCLEUS = Sampling(temperature=0.8, top_p=0.95)
-STREAMS = 256
-TOKENS = 128  # in, and out
-LONG_PROMPT = 2047
-_ids = count(2**40)  # clear of those that the budget benchmark gives the same engine
+_ids = count()
 
 
 def seconds(engine: Engine, tiers: Sequence[int], prompt: int, output: int, sampling: Sampling = GREEDY) -> float:
@@ -35,44 +31,27 @@ def seconds(engine: Engine, tiers: Sequence[int], prompt: int, output: int, samp
     started, written = time.monotonic(), 0
     engine.submit([replace(request, arrival=started) for request in requests])
     while engine.busy:
-        written += len(engine.step().tokens)
+        written += len(engine.step(lambda: False).tokens)
     elapsed = time.monotonic() - started
     assert written == len(tiers) * output
     return elapsed
 
 
-def output_rate(engine: Engine, tiers: Sequence[int], sampling: Sampling = GREEDY) -> float:
-    """The median of three runs."""
-    times = [seconds(engine, tiers, TOKENS, TOKENS, sampling) for _ in range(3)]
-    return len(tiers) * TOKENS / statistics.median(times)
+def output_rate(engine: Engine, tiers: Sequence[int], sizes: Sizes, sampling: Sampling = GREEDY) -> float:
+    times = [seconds(engine, tiers, sizes.tokens, sizes.tokens, sampling) for _ in range(sizes.repeats)]
+    return len(tiers) * sizes.tokens / statistics.median(times)
 
 
-def prefill_rate(engine: Engine, tier: int, prompts: int) -> float:
-    return (
-        prompts * LONG_PROMPT / statistics.median(seconds(engine, [tier] * prompts, LONG_PROMPT, 1) for _ in range(5))
-    )
+def prefill_rate(engine: Engine, tier: int, sizes: Sizes) -> float:
+    times = [seconds(engine, [tier], sizes.long_prompt, 1) for _ in range(sizes.repeats)]
+    return sizes.long_prompt / statistics.median(times)
 
 
-def measure(engine: Engine) -> dict[str, float]:
-    tiers = engine.lineup.tiers
-    top, mixed = len(tiers) - 1, [index % len(tiers) for index in range(STREAMS)]
-    return {
-        **{f"one_stream_{tier.name}": output_rate(engine, [tier.index]) for tier in tiers},
-        "one_stream_max_top_p": output_rate(engine, [top], NUCLEUS),
-        "16_streams_mixed": output_rate(engine, mixed[:16]),
-        "64_streams_mixed": output_rate(engine, mixed[:64]),
-        "256_streams_mixed": output_rate(engine, mixed),
-        "256_streams_mixed_top_p": output_rate(engine, mixed, NUCLEUS),
-        "256_streams_max": output_rate(engine, [top] * STREAMS),
-        "prefill_max": prefill_rate(engine, top, 1),
-        "prefill_max_16_prompts": prefill_rate(engine, top, 16),
-    }
-
-
-def torch_one_stream(model: Model) -> float:
-    """The first run is not timed: PyTorch plans its attention anew for each length of context."""
-    config = EngineConfig("cuda", "torch", kv_cache_mb=512, speculate="off", calibrate=False)
-    engine = Engine(Ladder.of([Rung(model)]), config)
-    top = [len(model.spec.tiers) - 1]
-    seconds(engine, top, TOKENS, TOKENS)
-    return TOKENS / seconds(engine, top, TOKENS, TOKENS)
+def bandwidth(sizes: Sizes) -> float:
+    """The bytes a second at which the device reads its memory."""
+    values, times = torch.ones(2**29 if sizes.device == "cuda" else 2**20, device=sizes.device), []
+    for _ in range(10):
+        began = time.perf_counter()
+        float(sum(values.sum() for _ in range(8)))
+        times.append(time.perf_counter() - began)
+    return 8 * values.nbytes / min(times)
