@@ -29,7 +29,7 @@ TINY = {"vocab_size": 301, "seq_len": 512, "n_layers": 1, "residual_scale": 1 / 
 SHAPES = {
     "grouped-queries": {"type": "llama", "base_width": 48, "head_dim": 8, "ffn_hidden": 40}
     | {"n_heads": 6, "n_kv_heads": 2},
-    "every-feature": EVERY_FEATURE | {"n_layers": 2, "base_width": 40, "head_dim": 12, "n_heads": 4, "ffn_hidden": 24},
+    "every-feature": EVERY_FEATURE | {"n_layers": 3, "base_width": 40, "head_dim": 12, "n_heads": 4, "ffn_hidden": 24},
     "layer-norm": {"base_width": 24, "head_dim": 24, "ffn_hidden": 21, "supported": [1, 2]}
     | {"norm": "layer", "trunk_norm": "cumulative", "terminal_norm": "trunk"},
     "no-gate": {"base_width": 104, "head_dim": 104, "ffn_hidden": 236, "supported": [1, 2, 3], "trained": [1, 3]}

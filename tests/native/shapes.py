@@ -45,6 +45,7 @@ SHAPES = {
     "fully_elastic": {"type": "dense", "base_width": 28, "head_dim": 14, "ffn_hidden": 33, "supported": [1, 2, 5]},
     "llama": {
         "type": "llama",
+        "n_layers": 3,  # so that int4 holds one layer's attention
         "base_width": 90,
         "head_dim": 34,
         "n_heads": 14,

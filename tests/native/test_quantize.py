@@ -6,13 +6,15 @@ import torch
 
 from tests.backends.contract import build, ints
 from tests.backends.rounded import rounded, rounded_matrix
-from tests.native.shapes import NESTED, odd_model
+from tests.native.shapes import COMMON, NESTED, SHAPES, odd_model
 from tierserve.backends.native import _kernels as kernels
 from tierserve.backends.native.backend import NativeBackend
 from tierserve.backends.quantize import group_mask, group_sizes, to_int4
 from tierserve.model.blocks import Block, Matrix
+from tierserve.model.config import parse_spec
 from tierserve.model.describe import describe
 from tierserve.model.extract import extract
+from tierserve.model.synthetic import random_model
 
 
 def matrix_of(weight):
@@ -89,7 +91,8 @@ def test_a_tier_owes_no_bit_to_the_weights_above_it(shape, dtype):
     assert torch.equal(build(NativeBackend, alone, dtype).step(run)["a"], wanted)
 
 
-def test_int4_keeps_the_readout_and_the_last_down_projection_in_eight_bits():
-    network = describe(odd_model("llama"))
+def test_int4_keeps_the_first_attention_the_last_down_projection_and_the_readout_in_eight_bits():
+    network = describe(random_model(parse_spec(COMMON | SHAPES["llama"] | {"n_layers": 4})))
+    first, second, _, last = network.layers
     kept = [matrix for matrix in (*network.trunk, network.readout) if matrix.held_as("int4") == "int8"]
-    assert kept == [network.layers[-1].down, network.readout]
+    assert kept == [first.qkv, first.out, second.qkv, second.out, last.down, network.readout]

@@ -1,7 +1,7 @@
 """Turns a model of any family into the block description. Nothing large is read until a back end asks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 
 import torch
@@ -59,10 +59,11 @@ def describe(model: Model) -> Network:
         prefix, matrix = f"blocks.{index}", partial(_matrix, model, index)
         order = paired_order(spec.head_dim, spec.rotary(index))
         records = ("attn.qkv", "attn.gate") if spec.gated_attention else ("attn.qkv",)
-        down_matrix = matrix(down, ("mlp.w2",), _alone, spec.branch_scale / spec.ffn_expansion)
+        # Of SmolLM2's matrices, these lose most in four bits for their size.
+        early, last = index < 2, index == spec.n_layers - 1
         return Layer(
             attn_norm=norm(f"{prefix}.attn_norm.weight"),
-            qkv=matrix(attention, records, partial(_records, order)),
+            qkv=matrix(attention, records, partial(_records, order), sensitive=early),
             attention=Attention(
                 layer=index,
                 q_gain=head_gain(f"{prefix}.attn.q_norm.weight", top.heads, order),
@@ -71,13 +72,12 @@ def describe(model: Model) -> Network:
                 window=spec.window(index),
                 scale=spec.attention_scale or spec.head_dim**-0.5,
             ),
-            out=matrix(attention, ("attn.out",), _alone, spec.branch_scale),
+            out=matrix(attention, ("attn.out",), _alone, spec.branch_scale, sensitive=early),
             attn_branch_norm=norm(f"{prefix}.attn_branch_norm.weight") if spec.branch_norms else None,
             ffn_norm=norm(f"{prefix}.ffn_norm.weight"),
             up=matrix(up, ("mlp.w1", "mlp.w3"), _interleaved),
             activation=spec.activation,
-            # In SmolLM2 the last one alone would cause an eighth to a quarter of int4's error.
-            down=replace(down_matrix, sensitive=index == spec.n_layers - 1),
+            down=matrix(down, ("mlp.w2",), _alone, spec.branch_scale / spec.ffn_expansion, sensitive=last),
             ffn_branch_norm=norm(f"{prefix}.ffn_branch_norm.weight") if spec.branch_norms else None,
         )
 
@@ -119,6 +119,7 @@ def _matrix(
     names: tuple[str, ...],
     join: Callable[[Spec, list[Tensor]], Tensor],
     scale: float = 1.0,
+    sensitive: bool = False,
 ) -> Matrix:
     """The stored matrices `names`, which read the same input, made into one by `join`."""
     spec = model.spec
@@ -137,7 +138,7 @@ def _matrix(
         start, stop = outputs(step.below), outputs(step.size)
         return Block(step.tiers, start, stop, inputs, read, scale, bias if names[0] in spec.biases else None)
 
-    return Matrix(tuple(map(block, steps)))
+    return Matrix(tuple(map(block, steps)), sensitive)
 
 
 def _rows(model: Model, layer: int, name: str, step: Step) -> Tensor:
