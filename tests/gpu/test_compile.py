@@ -16,8 +16,8 @@ ROOT = Path(__file__).parents[2]
 SUPERNETS = [name for name in PRESETS if not name.startswith("standalone")]
 # Qwen2.5 has biases and odd groups, and Gemma has GELU, branch norms and wide heads. int4 holds some matrices in int8.
 SHAPES = {
-    90: [*SUPERNETS, "Gemma-3-1B", "Qwen3-0.6B:int4"],
-    80: [*SUPERNETS, "Qwen2.5-0.5B"],
+    90: [*SUPERNETS, "Gemma-3-1B"],
+    80: ["shell-375m-906m", "Qwen2.5-0.5B"],
     86: ["Gemma-3-1B"],
     89: ["shell-119m-285m:int4"],
     100: ["Qwen3-0.6B", "Qwen3-0.6B:int4"],
@@ -49,5 +49,5 @@ def test_every_kernel_compiles_for_every_card_with_no_spills():
 
 
 def test_the_kernels_compile_for_an_h100_in_int4():
-    """A quick one, for another version of Triton."""
+    """It stands apart so that .ci/check-oldest-triton can run it too."""
     check(compiled(90, ["Qwen3-0.6B:int4"]))

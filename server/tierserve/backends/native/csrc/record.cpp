@@ -123,7 +123,8 @@ void Program::load_bias(Product& product, int index, const std::vector<float>& v
 
 void Program::load_input_factors(Product& product, int tier, const std::vector<float>& values) {
   const Group last = product.matrix.groups.at(product.matrix.groups_of_tier.at(tier) - 1);
-  if (int(values.size()) != last.start + last.size) throw std::invalid_argument("There must be a factor for each input.");
+  if (int(values.size()) != last.start + last.size)
+    throw std::invalid_argument("There must be a factor for each input.");
   product.matrix.input_factors[tier] = keep(values);
 }
 

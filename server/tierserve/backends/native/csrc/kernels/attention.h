@@ -52,7 +52,8 @@ struct PageCursor {
   INLINE Words word(int index, int column) const { return read<Words>(at[column] + offset + index * pace); }
 
   INLINE void advance(int words) {
-    UNROLL for (int column = 0; column < columns; column += kLineBytes / sizeof(Words)) prefetch(ahead[column] + offset);
+    UNROLL for (int column = 0; column < columns; column += kLineBytes / sizeof(Words))
+        prefetch(ahead[column] + offset);
     offset += words * pace;
   }
 };
