@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,8 @@ from tierserve.model.config import parse_spec
 from tierserve.model.model import Vocabulary
 from tierserve.model.spec import Spec
 from tierserve_train.config import Config, ConfigError
-from tierserve_train.data.corpus import Corpus, fingerprint, is_corpus, open_corpus, prepare
-from tierserve_train.data.text import DataError
+from tierserve_train.data.corpus import Corpus
+from tierserve_train.data.inputs import Inputs
 from tierserve_train.learning import selection
 from tierserve_train.learning.learner import Start
 
@@ -20,8 +19,7 @@ from tierserve_train.learning.learner import Start
 @dataclass(frozen=True)
 class Job:
     config: Config
-    data: Sequence[Path]
-    valid: Sequence[Path] = ()
+    inputs: Inputs
     vocabulary: Vocabulary | None = None  # None takes the prepared data's, or trains one
     start: Start = field(default_factory=Start)
 
@@ -50,44 +48,7 @@ class Job:
         start = hashlib.sha256()
         for name in sorted(self.start.weights):
             start.update(self.start.weights[name].float().contiguous().numpy().data)
-        tokenizer = self.vocabulary and hashlib.sha256(repr(sorted(_ids(self.vocabulary).items())).encode()).hexdigest()
-        return recipe | {
-            "--data": fingerprint(self.data),
-            "--valid": fingerprint(self.valid),
-            "--tokenizer": tokenizer,
-            "the starting model": start.hexdigest(),
-        }
+        return recipe | self.inputs.identity(self.vocabulary) | {"the starting model": start.hexdigest()}
 
     def corpora(self, cache: Path) -> tuple[Corpus, Corpus]:
-        """The training and the validation tokens. Text is tokenized into `cache` the first time."""
-        spec, text_field = self.spec(), self.config.data.text_field
-        train = tokenized(self.data, cache / "train", self.vocabulary, spec, text_field)
-        if self.valid:
-            valid = tokenized(self.valid, cache / "valid", train.vocabulary, spec, text_field)
-        else:
-            train, valid = train.split(self.config.data.valid_tokens)
-        if len(train.ids) <= self.seq_len:
-            raise DataError(
-                f"There are {len(train.ids)} tokens to train on, and one sequence takes {self.seq_len + 1}: "
-                "give more text, or lower data.seq_len."
-            )
-        return train, valid
-
-
-def tokenized(paths: Sequence[Path], cache: Path, vocabulary: Vocabulary | None, spec: Spec, text_field: str) -> Corpus:
-    if len(paths) == 1 and is_corpus(paths[0]):
-        corpus = open_corpus(paths[0])
-    elif is_corpus(cache):
-        corpus = open_corpus(cache)
-    else:
-        corpus = prepare(paths, cache, vocabulary, vocab_size=spec.vocab_size, seq_len=spec.seq_len, field=text_field)
-    if vocabulary and _ids(vocabulary) != _ids(corpus.vocabulary):
-        raise DataError(f"{paths[0]} was prepared with another tokenizer: prepare it again with the right --tokenizer.")
-    if corpus.id_limit > max(spec.vocab_size, corpus.vocabulary.size):
-        raise DataError(f"{paths[0]} has ids up to {corpus.id_limit - 1}: model.vocab_size must be above that.")
-    return replace(corpus, vocabulary=vocabulary or corpus.vocabulary)
-
-
-def _ids(vocabulary: Vocabulary) -> dict[str, int]:
-    ids: dict[str, int] = vocabulary.tokenizer.get_vocab()
-    return ids
+        return self.inputs.corpora(cache, self.vocabulary, self.spec(), self.config.data)

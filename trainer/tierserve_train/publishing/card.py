@@ -1,18 +1,9 @@
-"""Writes a model as a folder fit to publish."""
+"""The model card."""
 
-from dataclasses import replace
-from pathlib import Path
-
-import torch
-
-from tierserve.model.export import write_model
 from tierserve.model.layout import tier_parameters
 from tierserve.model.model import Model
-from tierserve.model.source import open_model
 from tierserve.model.spec import Family
-from tierserve_train import files
 from tierserve_train.progress import table
-from tierserve_train.runs import checkpoints
 from tierserve_train.runs.checkpoints import Checkpoint
 from tierserve_train.scoring import Scores
 
@@ -28,33 +19,6 @@ PAPER = (
     "Jin et al., *ShellElastic: Scalable Elastic Pretraining with Simultaneous Maximal Updates and Hyperparameter "
     "Transfer*, arXiv:2610.15124"
 )
-
-
-def open_trained(source: str | None, tokenizer: str | None = None) -> tuple[Model, Checkpoint | None]:
-    """`source` is a checkpoint, a run (which stands for its latest checkpoint), or any MODEL that the server takes."""
-    found = []
-    if source:
-        is_checkpoint = (Path(source) / checkpoints.RECORD_FILE).exists()
-        found = [Checkpoint.read(Path(source))] if is_checkpoint else checkpoints.saved(Path(source))
-    return (found[-1].model(), found[-1]) if found else (open_model(source, tokenizer=tokenizer), None)
-
-
-def publish(
-    model: Model,
-    folder: Path,
-    dtype: torch.dtype,
-    checkpoint: Checkpoint | None = None,
-    scores: Scores | None = None,
-    licence: str | None = None,
-) -> None:
-    if scores:
-        losses = {tier.size: scores.tiers[tier.name].loss for tier in model.spec.tiers}
-        model = replace(model, spec=replace(model.spec, tier_losses=losses))
-    names = {tier.size: tier.name for tier in model.spec.tiers}
-    model = replace(model, name=folder.resolve().name, spec=replace(model.spec, tier_names=names))
-    with files.new_folder(folder) as scratch:
-        write_model(model, scratch, dtype)
-        files.write_text(scratch / "README.md", model_card(model, checkpoint, scores, licence))
 
 
 def model_card(model: Model, checkpoint: Checkpoint | None, scores: Scores | None, licence: str | None) -> str:

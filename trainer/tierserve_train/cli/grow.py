@@ -1,0 +1,37 @@
+"""Append a shell as a new top tier, with every trained weight frozen."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from tierserve_train.cli.data_options import inputs
+from tierserve_train.cli.options import MODEL_HELP, count
+from tierserve_train.cli.training import add_training, carry_out, recipe_changes
+
+
+def add_arguments(command: ArgumentParser) -> None:
+    command.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    add_training(command)
+    command.add_argument("--size", type=count, help="the new tier's size in base widths (default: one more shell)")
+    command.add_argument("--config", type=Path, metavar="FILE", help="a TOML recipe")
+    command.add_argument("--tokenizer", help="for a model that has none")
+    command.add_argument("--dry-run", action="store_true", help="print sizes, memory and the expected time, and stop")
+
+
+def run(args: Namespace) -> None:
+    from tierserve.model.config import spec_json
+    from tierserve_train import growth
+    from tierserve_train.config import ConfigError
+    from tierserve_train.presets import GROW, preset
+    from tierserve_train.recipes import build_config, merge
+    from tierserve_train.runs.job import Job
+    from tierserve_train.runs.trained import open_trained
+
+    name, changes = recipe_changes(args, args.config)
+    if "model" in changes:
+        raise ConfigError("`grow` takes its model from MODEL and --size: leave the recipe's [model] out.")
+    model, _ = open_trained(args.model, args.tokenizer)
+    spec = growth.grown_spec(model.spec, args.size)
+    config = build_config(merge(preset(name) if name else {}, GROW) | {"model": spec_json(spec)}, changes, args.steps)
+    if config.objective.selection != "max":
+        raise ConfigError("`grow` trains the new tier alone: leave objective.selection out.")
+    carry_out(Job(config, inputs(args), model.vocabulary, growth.growing(model, spec)), args)
