@@ -39,7 +39,7 @@ class Backend(Protocol):
         """Stores the rows' KV and gives float32 logits, [outputs, vocab_size], valid until the next call.
 
         `previous` is what any rung's `sample` last gave, for the rows that carry a token over. It is None if
-        no row does, as is always the case on a CPU. On a GPU neither method waits for the device.
+        no row does. On a GPU neither method waits for the device.
         """
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:

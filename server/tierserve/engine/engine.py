@@ -137,17 +137,14 @@ class Engine:
 
     def _repeat(self, flight: Flight, most: int, interrupted: Callable[[], bool]) -> None:
         """Repeats are not observed: they are cheaper than the planned steps that forecasts are about."""
-        if self._flight:
-            results, self._flight = self._executor.repeat_ahead(flight, most, interrupted)
-        else:
-            results = self._executor.repeat(flight, most, interrupted)
-        if results:
+        ahead = self._flight is not None
+        if repeats := self._executor.repeat(flight, most, ahead, interrupted):
             self._began = now = self._clock()
-            following = self.scheduler.repeated(flight.step, results, now)
-            if self._flight:
-                self._flight.step = following
-            else:
-                self.scheduler.outputs.recorded = following.number
+            repeats[-1].step = self.scheduler.repeated(flight.step, len(repeats), now)
+            if ahead:  # the last runs on, in place of the first
+                *repeats, self._flight = flight, *repeats
+            for each in repeats:
+                self.scheduler.outputs.record(each.step, self._executor.collect(each), now)
 
     def _land_last(self) -> None:
         if flight := self._flight:

@@ -38,6 +38,7 @@ class Flight:
     faults: dict[Sequence, str]
     on_host: list[Tensor]
     done: torch.cuda.Event | None
+    results: Results | None = None  # once it is collected
 
 
 class Executor:
@@ -53,13 +54,13 @@ class Executor:
 
     def launch(self, step: Step, previous: Flight | None, meanwhile: Callable[[], None]) -> Flight:
         """Calls `meanwhile` once the forward pass is under way. Edits come after it, as they need the last tokens."""
-        backend, runs = self._backends.rungs[step.work.rung], step.runs
+        backend, runs, table = self._backends.rungs[step.work.rung], step.runs, self._table
         if stale := self._cache.take_stale():
             self._backends.clear(stale)
         owners, rows, positions = _outputs(step)
         tiers = runs.tiers[owners]
         outputs: list[Output] = []
-        if step.probing or np.count_nonzero(runs.scored) or any(s.scored or s.edited for s in step.sequences):
+        if step.probing or np.count_nonzero(runs.scored) or np.count_nonzero((table.scored | table.edited)[runs.slots]):
             sequences = [step.sequences[owner] for owner in owners.tolist()]
             outputs = list(zip(sequences, tiers.tolist(), positions.tolist(), strict=True))
         scoring = Scoring.needed(step, outputs, backend.setup.max_outputs)
@@ -84,56 +85,53 @@ class Executor:
         return flight
 
     def collect(self, flight: Flight) -> Results:
-        if flight.done is not None:
-            flight.done.synchronize()
-        samples, *scores = [tensor.tolist() for tensor in flight.on_host] or [[]]
-        results = Results(samples, {}, flight.faults, [])
-        return flight.scoring.read(results, scores) if flight.scoring else results
+        if flight.results is None:
+            if flight.done is not None:
+                flight.done.synchronize()
+            samples, *scores = [tensor.tolist() for tensor in flight.on_host] or [[]]
+            results = Results(samples, {}, flight.faults, [])
+            flight.results = flight.scoring.read(results, scores) if flight.scoring else results
+        return flight.results
 
-    def repeat(self, flight: Flight, most: int, interrupted: Callable[[], bool]) -> list[Results]:
-        """Runs a collected plain step again on its own samples, one position further each time, until one is a stop."""
-        stops, ids = _stop_ids(flight), self.collect(flight).ids
-        results = list[Results]()
-        while len(results) < most and not any(map(contains, stops, ids)) and not interrupted():
-            flight.batch.tokens[:] = ids
-            results.append(self.collect(self._again(flight, None)))
-            ids = results[-1].ids
-        return results
+    def repeat(self, flight: Flight, most: int, ahead: int, interrupted: Callable[[], bool]) -> list[Flight]:
+        """Runs a plain step again on its own samples, one position further each time, until one of them is a stop.
 
-    def repeat_ahead(self, flight: Flight, most: int, interrupted: Callable[[], bool]) -> tuple[list[Results], Flight]:
-        """The same from a step that is still running. Gives the results of all but the last, which runs on."""
-        stops, results = _stop_ids(flight), list[Results]()
+        The samples of the last `ahead` runs are not waited for.
+        """
+        stops, flights = [sequence.request.stop_ids for sequence in flight.step.sequences], [flight]
         flight.batch.carried[:] = np.arange(len(stops))
-        while len(results) < most and not interrupted():
-            last, flight = flight, self._again(flight, flight.samples)
-            results.append(self.collect(last))
-            if any(map(contains, stops, results[-1].ids)):
+        while len(flights) <= most and not interrupted():
+            if len(flights) > ahead and any(map(contains, stops, self.collect(flights[-1 - ahead]).ids)):
                 break
-        return results, flight
+            flights.append(self._again(flights[-1]))
+        return flights[1:]
 
-    def _again(self, flight: Flight, carried_over: Tensor | None) -> Flight:
+    def _again(self, flight: Flight) -> Flight:
         backend, batch, draws = self._backends.rungs[flight.step.work.rung], flight.batch, flight.draws
         assert draws
         np.add(batch.starts, 1, out=batch.starts)
         np.add(draws.keys, KEY_STEP, out=draws.keys)
-        samples = backend.sample(backend.forward(batch, carried_over), draws)
+        samples = backend.sample(backend.forward(batch, flight.samples), draws)
         return self._fetch(Flight(flight.step, batch, draws, samples, None, {}, [samples], None))
 
     def _batch(self, step: Step, rows: Ints, tiers: Ints, previous: Flight | None) -> tuple[Batch, Tensor | None]:
         """Also gives the samples of the previous step, if this one carries any of them over."""
         runs, table, top = step.runs, self._table, self._tops[step.work.rung]
-        ends, ids = runs.starts + runs.lengths, list[int]()
-        for sequence, start, end in zip(step.sequences, runs.starts.tolist(), ends.tolist(), strict=True):
-            ids += sequence.tokens[start:end]
-            if end > len(sequence.tokens):
-                ids.append(0)  # its last token is still on the device
-        tokens, carried, samples = np.array(ids, np.int32), np.full(len(ids), -1, np.int32), None
+        ends = runs.starts + runs.lengths
+        row_ends = runs.lengths.cumsum()
+        # Most runs are an answer's last token. If that is still on the device, `carried` stands in for it.
+        tokens = np.array([sequence.tokens[-1] for sequence in step.sequences], np.int32).repeat(runs.lengths)
+        others = (runs.lengths > 1) | (ends != table.length[runs.slots]) | (table.drafted[runs.slots] > 0)
+        for run in others.nonzero()[0].tolist():
+            known, first = step.sequences[run].tokens[runs.starts[run] : ends[run]], row_ends[run] - runs.lengths[run]
+            tokens[first : first + len(known)] = known
+        carried, samples = np.full(len(tokens), -1, np.int32), None
         if previous:
             awaiting = (table.sampled_in[runs.slots] == previous.step.number) & (ends == table.length[runs.slots])
             if awaiting.any():
                 places = table.sampled_as[runs.slots[awaiting]]
                 places = np.array(previous.scoring.places)[places] if previous.scoring else places
-                carried[runs.lengths.cumsum()[awaiting] - 1], samples = places, previous.samples
+                carried[row_ends[awaiting] - 1], samples = places, previous.samples
         if top.vocab_size < self._most_ids:  # a rung reads an id that only larger rungs have as its id 0
             tokens[tokens >= top.vocab_size] = 0
             samples = None if samples is None else samples * (samples < top.vocab_size)
@@ -150,7 +148,7 @@ class Executor:
     def _edit(self, logits: Tensor, outputs: list[Output], flight: Flight) -> Tensor:
         edited, scoring = logits, flight.scoring
         for index, (sequence, _, position) in enumerate(outputs):
-            if sequence.edited and position >= sequence.prompt_length and not sequence.ended:
+            if not sequence.ended and self._table.edited[sequence.slot] and position >= sequence.prompt_length:
                 edited = logits.clone() if scoring and edited is logits else edited  # scores are the model's own
                 try:
                     self._editor.edit(edited[scoring.places[index] if scoring else index], sequence, position)
@@ -158,10 +156,6 @@ class Executor:
                     log.warning("Sampling failed for one request: %s", type(error).__name__)
                     flight.faults[sequence] = f"Sampling failed: {error}"
         return edited
-
-
-def _stop_ids(flight: Flight) -> list[frozenset[int]]:
-    return [sequence.request.stop_ids for sequence in flight.step.sequences]
 
 
 def _outputs(step: Step) -> tuple[Ints, Ints, Ints]:

@@ -6,6 +6,7 @@ from math import inf
 import numpy as np
 
 from tierserve.errors import InvalidRequest
+from tierserve.scheduling.backlog import Backlog
 from tierserve.scheduling.budget import Budget
 from tierserve.scheduling.forecast import Forecast
 from tierserve.scheduling.messages import Admission, Quote, Refusal, Request
@@ -57,6 +58,8 @@ class Admitter:
         """Gives tiers to sequences that are in the table. `contended` says whether others were there first."""
         table, first = self._state.table, group[0].request
         slots = [sequence.slot for sequence in group]
+        if self._nothing_to_decide(group):
+            return self._admit_pinned(group, now)
         for sequence in group:
             self._cover(sequence)
         router = Router(self._state, now)
@@ -93,11 +96,26 @@ class Admitter:
         table, tokens = self._state.table, QUOTED_TOKENS
         sample = Request(id=-1, prompt=[0] * tokens, max_tokens=tokens, min_tier=0, max_tier=0, arrival=now)
         slot = Sequence.enter(sample, table, self._state.lineup).slot
-        forecast = Forecast(self._state, now)
+        backlog = Backlog(self._state)
         table.free_slot(slot)
-        cases = np.where(forecast.slots == slot, np.arange(len(table.allowed))[:, None], forecast.of.tier)
-        first, last = (forecast.side_by_side(cases, forecast.of.priority[None] <= 0, steps) for steps in (1, tokens))
+        cases = np.where(backlog.slots == slot, np.arange(len(table.allowed))[:, None], backlog.of.tier)
+        first, last = (backlog.side_by_side(cases, backlog.of.priority[None] <= 0, steps) for steps in (1, tokens))
         return list(map(Quote, first.tolist(), ((last - first) / (tokens - 1)).tolist()))
+
+    def _nothing_to_decide(self, group: abc.Sequence[Sequence]) -> bool:
+        requests = [sequence.request for sequence in group]
+        return all(each.min_tier == each.max_tier and not each.budget and each.priority <= 0 for each in requests)
+
+    def _admit_pinned(self, group: abc.Sequence[Sequence], now: float) -> list[Admission]:
+        """The same admissions as the router's, without working out anybody's deadlines."""
+        backlog, admissions, waited = Backlog(self._state), list[Admission](), now - group[0].request.arrival
+        for sequence in group:
+            sequence.degraded_below = tier = sequence.request.max_tier
+            if not (admissions and sequence.request.sampling.choice):
+                predicted = waited + backlog.likely_end(backlog.of.tier, backlog.place(sequence.slot), now)
+            admissions.append(Admission(tier, predicted))
+        self._state.traffic.arrived(now, inf, 0.0)
+        return admissions
 
     def _cover(self, sequence: Sequence) -> None:
         """A budget must cover all of `max_tokens` at the lowest tier. If it cannot, that tier is its best hope."""

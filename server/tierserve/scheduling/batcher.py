@@ -33,13 +33,14 @@ class Batcher:
         chosen = step.rows.nonzero()[0]
         return forecast.slots[chosen], step.rows[chosen]
 
-    def fits_whole(self, slots: Ints) -> bool:
-        """Whether these are plain foreground answers of one rung, which one step can hold."""
+    def fits_whole(self, slots: Ints, gaps: Ints) -> bool:
+        """Whether these are plain foreground requests of one rung, whose gaps one step can close."""
         table = self.state.table
-        rungs, known = self.rungs[table.tier], np.maximum(table.length - 1, table.prompt)
-        unusual = (table.computed != known) | (table.priority > 0) | table.all_tiers | (rungs != rungs[slots[0]])
-        rows = len(slots) + int(table.drafted[slots].sum())
-        return rows <= min(self.max_rows, self.max_outputs) and not np.count_nonzero(unusual[slots])
+        if gaps.sum() > self.max_rows or len(slots) + table.drafted[slots].sum() > self.max_outputs:
+            return False
+        rungs = self.rungs[table.tier]
+        unusual = (table.unscored < table.prompt - 1) | (table.priority > 0) | table.all_tiers
+        return not np.count_nonzero((unusual | (rungs != rungs[slots[0]]))[slots])
 
     def _leader(self, forecast: Forecast, wanted: Flags) -> int:
         """The soonest place, or the first on a rung that has had less time, if the claims before it can wait."""

@@ -10,33 +10,31 @@ from math import inf
 
 import numpy as np
 
+from tierserve.scheduling.backlog import Backlog
 from tierserve.scheduling.state import State
 from tierserve.scheduling.table import Columns, Flags, Floats, Ints
 
 INSTANT = 1e-6  # seconds; no span is taken to be shorter
 
 
-class Forecast:
+class Forecast(Backlog):
     """The unfinished requests at one moment. Times are in seconds from then.
 
     Requests are in the order in which their next tokens fall due, and the first `live` of them have a live budget.
-    Claims are in order of time too. Methods take tiers as [case, request].
+    Claims are in order of time too.
     """
 
     def __init__(self, state: State, now: float) -> None:
-        self.state, self.now = state, now
-        slots = state.table.unfinished()
-        of = state.table.select(slots)
-        written, tokens = of.length - of.prompt, state.traffic.tokens_left(of)
+        super().__init__(state)
+        self.now, slots, of, tokens = now, self.slots, self.of, self.tokens
+        written = of.length - of.prompt
         named_due, named_span, last_due, last_span = self._deadlines(of, written, tokens)
         next_due = np.minimum(named_due, self._paced(of, written, tokens, last_due))
 
         self.live = live = int(np.count_nonzero(next_due < inf))
         # With no deadline, a lower priority goes first, and then an earlier arrival.
         order = next_due.argsort() if live == len(slots) else np.lexsort((of.arrival, of.priority, next_due))
-        self.slots: Ints = slots[order]
-        self.of = of.select(order)
-        self.tokens: Ints = tokens[order]  # that each has yet to write
+        self.slots, self.of, self.tokens = slots[order], of.select(order), tokens[order]
         self.next_due: Floats = next_due[order]
         self.last_due: Floats = last_due[order]
         self.span: Floats = np.minimum(named_span, last_span)[order]  # of its tightest budget
@@ -51,21 +49,6 @@ class Forecast:
         self.steps: Ints = np.where(self.on_last, self.tokens[self.owner], 1)
         self.last_counted: Ints = self.next_due.searchsorted(self.due, "right") - 1  # the last request with work in it
         self.first_claim: Ints = self.due.searchsorted(self.next_due)  # the first claim that has work of each request
-
-    def place(self, slot: int) -> int:
-        return int((self.slots == slot).argmax())
-
-    def costs(self, tiers: Ints) -> tuple[Floats, Floats, Floats]:
-        """What it takes to read the tokens that a tier has not seen, and the saving on that in a step of its own.
-
-        The third is what each further token adds to a step.
-        """
-        of, slowdown, prices = self.of, self.state.costs.slowdown, self.state.costs.prices
-        seen = of.seen.take(tiers * len(of.tier) + np.arange(len(of.tier)))
-        known = np.maximum(seen, of.computed * self.state.keeps_kv.take(of.tier * len(of.seen) + tiers))
-        unread = np.maximum(of.length - 1 - known, 0)
-        reading, saving = prices.reading(tiers, unread, of.length), prices.saving(tiers, unread)
-        return slowdown * reading, slowdown * saving, slowdown * prices.token(tiers, of.length + self.tokens / 2)
 
     @cached_property
     def options(self) -> tuple[Floats, Floats, Floats]:
@@ -135,18 +118,6 @@ class Forecast:
         seconds: Floats = reading.take(self.last_counted, -1) + answers + self._weights(steps)
         return seconds
 
-    def side_by_side(self, tiers: Ints, counted: Flags, steps: int | Ints) -> Floats:
-        """By case, the time in which its `counted` requests all read their prompts and take that many steps."""
-        reading, saving, token = self.costs(tiers)
-        tokens = np.minimum(self.tokens, steps) * counted
-        demand = tokens[:, None] * (tiers[:, None] == np.arange(len(self.of.allowed))[:, None])
-        passes = demand.max(-1, keepdims=True)
-        if (shares := self._shares(tiers)) is not None:
-            passes = np.maximum(passes, (demand * shares[:, None]).sum(-1, keepdims=True))
-        seconds: Floats = (reading * counted + token * tokens).sum(-1) - (saving * counted).max(-1)
-        seconds += self._weights(passes)[:, 0]
-        return seconds
-
     @cached_property
     def _present_need(self) -> Floats:
         need: Floats = self.need(self.of.tier[None])[0] + self.reserve
@@ -159,24 +130,6 @@ class Forecast:
         tokens = np.where(last < inf, self.tokens[: self.live], 1)
         demand: Floats = np.array([tokens, tokens / np.maximum(last, INSTANT)])
         return demand
-
-    def _weights(self, passes: Floats) -> Floats:
-        """The time to read the weights, from the steps that each tier takes, as [case, tier, claim]."""
-        costs = self.state.costs
-        seconds: Floats = costs.prices.stall + costs.prices.own @ passes
-        if costs.prices.shared[0]:
-            for tier in reversed(range(passes.shape[1] - 1)):  # a tier's steps read the shared weights below it too
-                np.maximum(passes[:, tier], passes[:, tier + 1], out=passes[:, tier])
-            seconds += costs.prices.shared @ passes
-        return costs.slowdown * seconds
-
-    def _shares(self, tiers: Ints) -> Floats | None:
-        """Each request's share of the KV pool or of the places, whichever is more. None if all fit at once."""
-        state, tokens = self.state, (self.of.length + self.tokens)[: tiers.shape[1]]
-        if len(tokens) <= state.max_running and tokens.sum() <= state.cache.least_capacity:
-            return None
-        shares: Floats = np.maximum(tokens / state.cache.capacities[tiers], 1 / state.max_running)
-        return shares
 
     def _deadlines(self, of: Columns, written: Ints, tokens: Ints) -> tuple[Floats, Floats, Floats, Floats]:
         """When a budget names the next token due, and that budget's span. Then the same for the last token."""

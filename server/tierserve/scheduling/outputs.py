@@ -1,5 +1,8 @@
 """Records what each step gave the requests, and the one ending that each gets."""
 
+from collections.abc import Iterable
+from itertools import compress, count
+
 import numpy as np
 
 from tierserve.model.kv_layout import PAGE_TOKENS
@@ -58,58 +61,77 @@ class Outputs:
         return not (awaited or self._drafter.wants_to_draft or np.count_nonzero(table.careful[slots]))
 
     def record(self, step: Step, results: Results, now: float) -> None:
-        runs, report, ids = step.runs, self.report, results.ids
+        runs, report = step.runs, self.report
         self.recorded = step.number
         report.steps += 1
         report.mixed_steps += bool(runs.tiers[0] != runs.tiers[-1])
         report.divergences += results.divergences
         for sequence, message in results.faults.items():
             self.end(sequence, "error", message)
-        columns = runs.tiers, runs.starts + runs.lengths, runs.scored, runs.sampled
-        output = 0
-        for sequence, tier, end, scored, sampled in zip(step.sequences, *(c.tolist() for c in columns), strict=True):
-            output += scored + sampled
-            if sequence.ended:
-                continue
-            if step.drafting:
-                sequence.tokens += ids[output - sampled : output]
-                self._table.drafted[sequence.slot] += sampled
-                continue
-            if not sequence.announced:
-                first = output - sampled
-                sequence.prompt_scores += [results.scores[index] for index in range(first - scored, first)]
-                self._read_prompt(sequence, tier, end, scored, now)
-            if sampled == 1:
-                self._emit(sequence, tier, results, output - 1)
-            elif sampled:
-                self._check_drafts(sequence, tier, results, output - sampled)
-            if sequence.lease and end >= sequence.lease.published + PAGE_TOKENS:
+        if step.drafting:
+            self._add_drafts(step, results)
+        elif runs.plain:
+            self._emit(zip(step.sequences, runs.tiers.tolist(), count()), results)
+        else:
+            self._record_mixed(step, results, now)
+        # A repeated step knows only its first run, so a block that it fills is found when the next one opens.
+        ends = runs.starts + runs.lengths
+        for run in (ends // PAGE_TOKENS > (runs.starts - 1) // PAGE_TOKENS).nonzero()[0].tolist():
+            sequence = step.sequences[run]
+            if sequence.lease and not step.drafting and ends[run] >= sequence.lease.published + PAGE_TOKENS:
                 self._queues.publish(sequence)
 
     def take_report(self) -> Report:
         report, self.report = self.report, Report()
         return report
 
-    def _read_prompt(self, sequence: Sequence, tier: int, end: int, scored: int, now: float) -> None:
-        self._table.unscored[sequence.slot] += scored
-        if end >= sequence.prompt_length:
-            sequence.announced, self._table.first_token_at[sequence.slot] = True, now
-            self.report.prefills.append(
-                Prefill(sequence.request.id, tier, sequence.reused, sequence.started_at, sequence.prompt_scores)
-            )
-            if not sequence.request.max_tokens:
-                self.end(sequence, "length", tier=tier)
+    def _add_drafts(self, step: Step, results: Results) -> None:
+        for sequence, token in zip(compress(step.sequences, step.runs.sampled), results.ids, strict=True):
+            if not sequence.ended:
+                sequence.tokens.append(token)
+                self._table.drafted[sequence.slot] += 1
 
-    def _emit(self, sequence: Sequence, tier: int, results: Results, output: int) -> None:
-        request, token = sequence.request, results.ids[output]
-        sequence.tokens.append(token)
-        fields = request.id, token, tier, tier < sequence.degraded_below, results.scores.get(output), sequence.cut
-        self.report.tokens.append(tuple.__new__(Token, fields))  # a third of the cost of calling Token
-        stopped, written = token in request.stop_ids, len(sequence.tokens) - sequence.prompt_length
-        if stopped or written == request.max_tokens:
-            if stopped or (request.unlimited and request.stop_ids):  # `max_tokens` hides how long it would have been
-                self._state.traffic.answered(written)
-            self.end(sequence, "stop" if stopped else "length", tier=tier)
+    def _record_mixed(self, step: Step, results: Results, now: float) -> None:
+        """Few runs read a prompt or check drafts, so those are picked out."""
+        runs = step.runs
+        tiers, firsts = runs.tiers.tolist(), ((runs.scored + runs.sampled).cumsum() - runs.sampled).tolist()
+        for run in ((runs.starts < self._table.prompt[runs.slots]) | (runs.sampled > 1)).nonzero()[0].tolist():
+            sequence, first, scored = step.sequences[run], firsts[run], int(runs.scored[run])
+            if not (sequence.ended or sequence.announced):
+                sequence.prompt_scores += [results.scores[index] for index in range(first - scored, first)]
+                self._table.unscored[sequence.slot] += scored
+                if runs.starts[run] + runs.lengths[run] >= sequence.prompt_length:
+                    self._announce(sequence, tiers[run], now)
+            if runs.sampled[run] > 1 and not sequence.ended:
+                self._check_drafts(sequence, tiers[run], results, first)
+        self._emit(compress(zip(step.sequences, tiers, firsts, strict=True), (runs.sampled == 1).tolist()), results)
+
+    def _announce(self, sequence: Sequence, tier: int, now: float) -> None:
+        sequence.announced, self._table.first_token_at[sequence.slot] = True, now
+        self.report.prefills.append(
+            Prefill(sequence.request.id, tier, sequence.reused, sequence.started_at, sequence.prompt_scores)
+        )
+        if not sequence.request.max_tokens:
+            self.end(sequence, "length", tier=tier)
+
+    def _emit(self, outputs: Iterable[tuple[Sequence, int, int]], results: Results) -> None:
+        """Takes each sequence with its tier and its output. This loop is most of what a full step costs."""
+        ids, score, report = results.ids, results.scores.get, self.report.tokens.append
+        new = tuple.__new__  # a third of the cost of calling Token
+        for sequence, tier, output in outputs:
+            if sequence.ended:
+                continue
+            request, tokens, token = sequence.request, sequence.tokens, ids[output]
+            tokens.append(token)
+            report(new(Token, (request.id, token, tier, tier < sequence.degraded_below, score(output), sequence.cut)))
+            if token in request.stop_ids or len(tokens) - sequence.prompt_length == request.max_tokens:
+                self._finish(sequence, tier)
+
+    def _finish(self, sequence: Sequence, tier: int) -> None:
+        request, stopped = sequence.request, sequence.tokens[-1] in sequence.request.stop_ids
+        if stopped or (request.unlimited and request.stop_ids):  # `max_tokens` hides how long it would have been
+            self._state.traffic.answered(len(sequence.tokens) - sequence.prompt_length)
+        self.end(sequence, "stop" if stopped else "length", tier=tier)
 
     def _check_drafts(self, sequence: Sequence, tier: int, results: Results, first: int) -> None:
         """Keeps the served tier's samples, up to and including the first that differs from its draft."""
@@ -120,7 +142,7 @@ class Outputs:
         table.drafted[slot] = accepted = 0
         for output, draft in enumerate([*drafts, None], first):
             table.computed[slot], table.length[slot] = length + accepted, length + accepted + 1
-            self._emit(sequence, tier, results, output)
+            self._emit([(sequence, tier, output)], results)
             agreed = draft == results.ids[output]
             accepted += agreed
             if sequence.ended or not agreed:

@@ -98,14 +98,13 @@ class Router:
 
     def finish(self, tiers: Ints, place: int) -> float:
         """When a request is likely to end, in seconds from now."""
-        forecast, of = self.forecast, self.forecast.of
-        beside = of.priority <= max(of.priority[place], 0)
-        counted = np.array([beside, forecast.last_due <= (due := forecast.last_due[place])])
-        likely, least = forecast.side_by_side(tiers[None], counted, int(forecast.tokens[place]))
-        likely *= 1 + min(self._load[0], 1) / 2  # about half of what arrives meanwhile goes before it
-        if due < inf:  # the others may use its slack, and no more
-            likely = max(min(likely, due / self._state.margin / (1 + self._state.policy.hysteresis)), least)
-        return float(likely)
+        forecast = self.forecast
+        likely, due = forecast.likely_end(tiers, place, self._now), float(forecast.last_due[place])
+        # The others may use its slack, and no more.
+        if likely <= (latest := due / self._state.margin / (1 + self._state.policy.hysteresis)):
+            return likely
+        least = forecast.side_by_side(tiers[None], forecast.last_due[None] <= due, int(forecast.tokens[place]))
+        return max(latest, float(least[0]))
 
     def _climb(self, higher: Flags, tiers: Ints, load: Floats, kept: Flags | None = None) -> tuple[Ints, Ints]:
         """The tiers to which there is room to climb, and those to which each request could climb by itself."""

@@ -21,7 +21,7 @@ from tierserve.scheduling.queues import Queues
 from tierserve.scheduling.router import Router
 from tierserve.scheduling.sequence import Sequence
 from tierserve.scheduling.state import State
-from tierserve.scheduling.step import Results, Runs, Step
+from tierserve.scheduling.step import Runs, Step
 from tierserve.scheduling.table import Ints, RequestTable
 from tierserve.scheduling.thinking import Thoughts
 from tierserve.scheduling.traffic import Traffic
@@ -143,20 +143,18 @@ class Scheduler:
         everyone = runs.plain and len(sequences) == len(self.outputs.sequences) and not step.probing
         if not everyone or self.drafter.wants_to_draft or self._thoughts.followed or not self._no_budgets(now):
             return 0
-        if any(sequence.ended or sequence.scored or sequence.edited for sequence in sequences):
+        if np.count_nonzero((table.scored | table.edited | ~table.running)[runs.slots]):
             return 0
         length = table.length[runs.slots]
         room = np.minimum(np.minimum(table.limit, table.horizon)[runs.slots] - length, (1 - length) % PAGE_TOKENS)
         return max(min(int(room.min()), int(REPEAT_SECONDS / self.state.costs.seconds(step.work)) - 1), 0)
 
-    def repeated(self, step: Step, results: list[Results], now: float) -> Step:
-        """Records so many more runs of a step. Gives the last one, as the step that drew its sequences' last tokens."""
-        table, slots, self._steps = self.table, step.runs.slots, self._steps + len(results)
+    def repeated(self, step: Step, count: int, now: float) -> Step:
+        """Advances a step's sequences by so many more runs of it. Gives the step that drew their last tokens."""
+        table, slots, self._steps = self.table, step.runs.slots, self._steps + count
         table.advanced_at[slots], table.sampled_in[slots] = now, self._steps
-        table.computed[slots] += len(results)
-        table.length[slots] += len(results)
-        for each in results:
-            self.outputs.record(step, each, now)
+        table.computed[slots] += count
+        table.length[slots] += count
         return replace(step, number=self._steps)
 
     def move(self, sequence: Sequence, tier: int, now: float) -> None:
@@ -202,9 +200,8 @@ class Scheduler:
     def _choose(self, ready: Ints, now: float, cutoff: float) -> tuple[Runs, bool]:
         """The runs of the next step, and whether they are a drafter's."""
         table, forecast = self.table, None
-        if self._nothing_to_decide(ready, now):
-            slots, rows = ready, 1 + table.drafted[ready]
-        else:
+        slots, rows = ready, (table.length + table.drafted - table.computed)[ready]
+        if not self._nothing_to_decide(slots, rows, now):
             forecast = Forecast(self.state, now)
             slots, rows = self._batcher.fill(forecast, (cutoff - now) / 2)
         if len(slots) > 1:
@@ -224,11 +221,11 @@ class Scheduler:
         rows, plain = 1 + drafted, not np.count_nonzero(drafted)
         return Runs(slots, table.tier[slots], starts, rows, 0 * rows, rows, table.page_row[slots], plain), False
 
-    def _nothing_to_decide(self, ready: Ints, now: float) -> bool:
-        """Whether the batcher would run them all, which spares a forecast."""
-        if len(ready) == 1:
-            return bool(self.table.length[ready[0]] - self.table.computed[ready[0]] == 1)
-        return self._no_budgets(now) and self._batcher.fits_whole(ready)
+    def _nothing_to_decide(self, ready: Ints, gaps: Ints, now: float) -> bool:
+        """Whether the batcher would close all of their gaps, which spares a forecast."""
+        if len(ready) == 1 and gaps[0] == 1 + self.table.drafted[ready[0]]:
+            return True
+        return self._no_budgets(now) and self._batcher.fits_whole(ready, gaps)
 
     def _no_budgets(self, now: float) -> bool:
         """Among the requests that are here, or that came lately."""

@@ -24,8 +24,6 @@ class Sequence:
     tokens: list[int]  # the prompt, the answer so far, then any drafts
     prefix: Prefix
     prompt_length: int
-    scored: bool  # its answer's log-probabilities are wanted
-    edited: bool  # its logits are changed before sampling
     answer_start: int  # the position after its prompt, or after its thinking
     rank: tuple[int, float, int] = (0, 0.0, 0)  # who gets a place and pages first, and who is preempted last
     lease: Lease | None = None
@@ -66,7 +64,12 @@ class Sequence:
         )
         penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
         table.stepwise[slot] = stepwise = bool(penalised or sampling.grammar)
-        scored = request.top_logprobs is not None or request.tier_logprobs
-        edited = bool(stepwise or sampling.logit_bias or request.min_tokens)
+        table.edited[slot] = bool(stepwise or sampling.logit_bias or request.min_tokens)
         prefix = Prefix.salted(request.cache_salt, horizon)
-        return cls(request, slot, list(request.prompt), prefix, prompt, scored, edited, answer_start=prompt)
+        sequence = cls(request, slot, list(request.prompt), prefix, prompt, answer_start=prompt)
+        table.scored[slot] = sequence.scored
+        return sequence
+
+    @property
+    def scored(self) -> bool:
+        return self.request.top_logprobs is not None or self.request.tier_logprobs

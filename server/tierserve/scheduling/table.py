@@ -7,7 +7,7 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
-COUNTS, REALS, FLAGS = 16, 12, 7  # columns of each type, besides those by tier
+COUNTS, REALS, FLAGS = 16, 12, 9  # columns of each type, besides those by tier
 
 
 class Columns:
@@ -50,6 +50,8 @@ class Columns:
         self.stepwise: Flags = flags[4]  # its logits are edited in a way that depends on its last token
         self.silent: Flags = flags[5]  # it only has its prompt read
         self.careful: Flags = flags[6]  # its last token must be known before the next step is planned
+        self.edited: Flags = flags[7]  # its logits are changed before sampling
+        self.scored: Flags = flags[8]  # its answer's log-probabilities are wanted
         self.allowed: Flags = flags[FLAGS:]  # by tier
 
     def select(self, slots: Ints) -> "Columns":

@@ -49,7 +49,7 @@ class Thoughts:
             most = min(most, request.max_tokens - min(GRAMMAR_ROOM, request.max_tokens // 2))
         closing = thinking.closing_ids
         limit = sequence.prompt_length + most - len(closing)
-        usual = bool(self._table.stepwise[sequence.slot]), sequence.edited
+        usual = bool(self._table.stepwise[sequence.slot]), bool(self._table.edited[sequence.slot])
         self.followed[sequence] = _Thought(thinking, sequence.prompt_length, limit, "length", closing, usual)
         sequence.phase = "undecided"
         if thinking.begun:
@@ -120,7 +120,7 @@ class Thoughts:
         # Near its limit it goes one known token at a time, so that it cannot overshoot or be closed twice.
         answering = sequence.phase == "answering"
         careful = length < sequence.answer_start if answering else length + MAX_DRAFTS + 1 >= thought.limit
-        table.stepwise[slot], sequence.edited = thought.usual[0] or careful, thought.usual[1] or careful
+        table.stepwise[slot], table.edited[slot] = thought.usual[0] or careful, thought.usual[1] or careful
         table.careful[slot] = careful or (thought.usual[0] and not answering)
         if not answering:
             return

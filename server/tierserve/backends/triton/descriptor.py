@@ -76,7 +76,7 @@ class Descriptor:
         """Keeps `batch.pages`, which must not change afterwards."""
         host, rows, end = self._host, len(batch.tokens), self.sections["row_tiers"].start
         key = [each.tobytes() for each in (batch.tiers, batch.lengths, batch.output_rows, batch.output_tiers)]
-        if key != self.shape.key:
+        if reshaped := key != self.shape.key:
             self._lay_out(batch, key)
             end = len(self._copy)
         _, runs, offsets, _ = self.shape
@@ -86,7 +86,7 @@ class Descriptor:
             host["angle_rows"][:rows] = batch.angle_starts(self.short_context).take(runs) + offsets
 
         pages = batch.pages
-        moved = pages is not self._pages and not (pages.shape == self._pages.shape and (pages == self._pages).all())
+        moved = pages is not self._pages and (reshaped or not np.array_equal(pages, self._pages))
         if moved:
             host["block_count"][0], end = pages.shape[2], len(self._copy)
         self._pages = pages
