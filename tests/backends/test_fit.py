@@ -135,22 +135,6 @@ def test_a_lone_model_is_refused_only_if_swap_cannot_hold_it_either(model):
         fit.cpu_frames(lone, 2 * GB, 0, None)
 
 
-@pytest.mark.parametrize(
-    ("name", "text", "limit"),
-    [
-        ("memory.max", "max\n", None),
-        ("memory.max", "4096\n", 4096),
-        ("memory/memory.limit_in_bytes", "8192\n", 8192),
-        ("memory/memory.limit_in_bytes", "9223372036854771712\n", None),
-    ],
-)
-def test_the_limit_is_either_kind_of_cgroups_or_else_the_machines(tmp_path, name, text, limit):
-    (tmp_path / "memory").mkdir()
-    machine = fit.memory_limit(tmp_path)
-    (tmp_path / name).write_text(text)
-    assert fit.memory_limit(tmp_path) == (limit or machine)
-
-
 def test_swap_is_read_where_the_system_lists_it(tmp_path):
     assert fit.swap_bytes(tmp_path / "meminfo") is None
     (tmp_path / "meminfo").write_text("SwapCached:  1 kB\nSwapTotal:    2048 kB\n")

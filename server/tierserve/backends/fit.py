@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from tierserve.backends import cgroups
 from tierserve.errors import TierserveError
 from tierserve.model.describe import describe
 from tierserve.model.kv_layout import blocks_for, value_bytes
@@ -113,12 +114,9 @@ def gpu_frames(ladder: Ladder, max_rows: int, max_outputs: int, free: int, given
     )
 
 
-def memory_limit(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+def memory_limit(root: Path = cgroups.ROOT) -> int:
     """The container's limit in bytes, or the machine's memory if that is less."""
-    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    files = [cgroup / "memory.max", cgroup / "memory/memory.limit_in_bytes"]  # v2, then v1
-    text = next((file.read_text().strip() for file in files if file.exists()), "")
-    return min(int(text), machine) if text.isdigit() else machine
+    return int(min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), cgroups.memory_limit(root)))
 
 
 def swap_bytes(meminfo: Path = Path("/proc/meminfo")) -> int | None:
