@@ -23,10 +23,12 @@ WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 GGUF_SUFFIX = ".gguf"
 DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+LARGEST_WEIGHT = 3.39e38  # anything more would become infinite in bfloat16
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    name: str
     path: Path
     dtype: str
     shape: Shape
@@ -45,6 +47,12 @@ class StoredTensor:
             raise ModelError(f"Cannot read {self.path}: {error.strerror}.") from error
         if count != tensor.nbytes:
             raise ModelError(f"{self.path} was cut short while it was being read: start again once it is whole.")
+        # One pass that allocates nothing. If any value is NaN, so are both ends.
+        if count and not all(abs(end.item()) < LARGEST_WEIGHT for end in tensor.aminmax()):
+            raise ModelError(
+                f"{self.path} has NaN or infinity in the tensor {self.name}: download or copy it again, or use a "
+                "checkpoint from before training diverged."
+            )
         return tensor
 
 
@@ -117,6 +125,6 @@ def _header(path: Path) -> dict[str, StoredTensor]:
         raise ModelError(f"{path} is truncated or damaged ({error}): download or copy it again.") from error
     header.pop("__metadata__", None)
     return {
-        name: StoredTensor(path, entry["dtype"], tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
+        name: StoredTensor(name, path, entry["dtype"], tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
         for name, entry in header.items()
     }
