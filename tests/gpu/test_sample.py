@@ -56,15 +56,5 @@ def test_each_row_has_settings_of_its_own(backend):
     assert torch.equal(backend.sample(logits.to(DEVICE), mixed).cpu(), sampling.sample(logits[:, :IDS], mixed))
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_broken_logits_still_give_a_valid_id(backend, value):
-    """The next step looks the id up on the device, where one out of range would end every request."""
-    logits = torch.full((2, IDS), value, device=DEVICE)
-    logits[1, ::2] = 1.0
-    for settings in ({"temperature": 0}, {"top_k": 5, "top_p": 0.5}):
-        assert all(0 <= each < IDS for each in backend.sample(logits, draws(2, **settings)).tolist())
-
-
 def test_no_rows_give_no_ids(backend):
     assert backend.sample(torch.zeros(0, IDS, device=DEVICE), draws(0)).shape == (0,)

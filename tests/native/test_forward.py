@@ -1,5 +1,4 @@
 import random
-from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -77,19 +76,6 @@ def test_no_bit_depends_on_batching_chunking_threads_or_stale_pages(instruction_
 @pytest.mark.parametrize("case", [*map(odd_model, NESTED), "shell", "shell_uneven"], ids=[*NESTED, "golden", "uneven"])
 def test_tiers_nest_to_the_bit(instruction_set, case, dtype):
     check_nesting(build(NativeBackend, case, dtype, threads=2), tolerance=0)
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_nan_stays_in_its_own_sequence_and_leaves_no_trace_in_its_pages(instruction_set, dtype):
-    model = odd_model("shell")
-    embedding = model.weights["embed.weight"].clone()
-    embedding[7] = torch.nan
-    driver = build(NativeBackend, replace(model, weights=model.weights | {"embed.weight": embedding}), dtype)
-    wanted = driver.step([("clean", 2, 0, [1, 2, 3])])["clean"]
-    beside = driver.step([("sick", 2, 0, [7] * 16), ("beside", 2, 0, [1, 2, 3])])["beside"]
-    after = driver.step([("sick", 2, 0, [1, 2, 3])])["sick"]
-    assert torch.equal(beside, wanted)
-    assert torch.equal(after, wanted)
 
 
 def two_runs(**changes):

@@ -57,12 +57,3 @@ def test_ids_past_the_tokenizers_are_never_sampled(backend, temperature):
     backend.setup = replace(backend.setup, sampled_ids=3)
     logits, how = some_logits(), draws(ROWS, temperature)
     assert torch.equal(backend.sample(logits, how), sample(logits[:, :3], how))
-
-
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-@pytest.mark.parametrize("every", [1, 2])
-def test_broken_logits_still_give_an_id(backend, value, every):
-    logits = some_logits()[:8]
-    logits[:, ::every] = value
-    for settings in SETTINGS:
-        assert all(0 <= id < 531 for id in backend.sample(logits, draws(8, **settings)))

@@ -15,7 +15,6 @@ class KVPool:
 
     @classmethod
     def zeros(cls, layout: KVLayout, device: torch.device) -> "KVPool":
-        """Zeros, because attention masks what lies past a run's end, and a mask does not hide NaN."""
         return cls(layout, torch.zeros(layout.pool_bytes, dtype=torch.uint8, device=device))
 
     def layers(self, rung: int, dtype: torch.dtype) -> Tensor:

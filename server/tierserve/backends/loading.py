@@ -74,15 +74,19 @@ class Packed(NamedTuple):
             self.scales[:, rows] = scales.T
         return self
 
-    def unpack(self, rows: slice, sizes: list[int]) -> Tensor:
-        """Some outputs' weights in float32, with the block's scale in them."""
+    def unpack(self, rows: slice, places: Tensor) -> Tensor:
+        """Some outputs' weights in float32, with the block's scale in them. `places` are its `input_places`."""
         levels, scales = self.levels[rows], self.scales[:, rows].T.float()
         if not self.nibbles:
             return (levels.float() - 128) * scales * self.factors
         groups = levels.unflatten(1, (len(self.scales), -1))
         weights = (torch.cat([groups & 15, groups >> 4], -1).float() - 8) * scales[..., None]
-        return weights[:, group_mask(sizes, len(self.factors))] * self.factors
+        return weights.flatten(1)[:, places] * self.factors
 
-    def product(self, x: Tensor, sizes: list[int]) -> Tensor:
+    def input_places(self, sizes: list[int]) -> Tensor:
+        """Where each input lies among int4's groups, some of which are short."""
+        return group_mask(sizes, len(self.factors)).flatten().nonzero()[:, 0].to(self.levels.device)
+
+    def product(self, x: Tensor, places: Tensor) -> Tensor:
         rows = pieces(len(self.levels), len(self.levels) * len(self.factors))
-        return torch.cat([F.linear(x, self.unpack(each, sizes).to(x.dtype)) for each in rows], 1)
+        return torch.cat([F.linear(x, self.unpack(each, places).to(x.dtype)) for each in rows], 1)

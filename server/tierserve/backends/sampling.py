@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tierserve.backends.batch import Draws
 
+NOT_FINITE = -1  # the sample of a row whose logits hold a NaN or +inf, or nothing but -inf
 LOW_32 = 0xFFFF_FFFF
 KEY_STEP = np.uint64(0x9E3779B97F4A7C15)  # from one position to the next
 
@@ -36,14 +37,19 @@ def gumbel_noise(keys: Tensor, ids: int) -> Tensor:
 
 def sample(logits: Tensor, draws: Draws) -> Tensor:
     """Temperature, then top-k, then top-p of what is left, and min-p. A tie at a cut is kept whole."""
-    if not draws.temperature.any():
-        return logits.argmax(-1)
+    peaks, likeliest = logits.max(-1)
+    ids = _draw(logits - peaks[:, None], draws) if draws.temperature.any() else likeliest
+    return ids.masked_fill_(~peaks.isfinite(), NOT_FINITE)
+
+
+def _draw(logits: Tensor, draws: Draws) -> Tensor:
+    """Each row's highest logit is 0."""
     temperature, top_k, top_p, min_p = (
         torch.from_numpy(setting).to(logits.device)[:, None]
         for setting in (draws.temperature, draws.top_k, draws.top_p, draws.min_p)
     )
     ids = logits.shape[1]
-    scores = (logits - logits.amax(-1, keepdim=True)) / temperature.masked_fill(temperature == 0, 1)
+    scores = logits / temperature.masked_fill(temperature == 0, 1)
     floor = min_p.log()
     if draws.top_k.any() or (draws.top_p < 1).any():
         ranked = scores.sort(-1, descending=True).values

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,9 +18,10 @@ from tierserve.backends.kv_pool import KVPool
 from tierserve.backends.loading import Packed, fill, float_type
 from tierserve.backends.quantize import boosted_blocks, group_sizes
 from tierserve.model.blocks import Angles, Attention, Block, Matrix, Network, Norm, Read
-from tierserve.model.kv_layout import PAGE_TOKENS, KVLayout
+from tierserve.model.kv_layout import PAGE_TOKENS, KVLayout, blocks_for
 from tierserve.model.spec import Activation, Spec
 
+LARGEST_KV = 1e18  # beyond this a score could overflow, even one that is masked
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -37,8 +39,8 @@ class TorchBackend:
     def __init__(self, network: Network, setup: Setup, pool: KVPool | None = None, rung: int = 0) -> None:
         self.network, self.setup = network, setup
         spec, dtype = network.spec, float_type(setup.dtype)
-        self.embedding = _load(setup.device, dtype, network.embedding)
-        self.gain: Callable[[Read], Tensor] = cache(partial(_load, setup.device, torch.float32))
+        self.embedding = _load(network.embedding(), dtype, setup.device)
+        self.gain: Callable[[Read], Tensor] = cache(lambda read: _load(read(), torch.float32, setup.device))
         self.table: Callable[[Angles], Tensor] = cache(lambda angles: angles(setup.context(spec)).to(setup.device))
         self.cache = (pool or KVPool.zeros(lone_layout(spec, setup), setup.device)).layers(rung, dtype)
         self.products = dict(each for matrix in (*network.trunk, network.readout) for each in _products(matrix, setup))
@@ -51,8 +53,7 @@ class TorchBackend:
         return sampling.sample(logits[:, : self.setup.sampled_ids], draws)
 
 
-def _load(device: torch.device, dtype: torch.dtype, read: Read) -> Tensor:
-    source = read()
+def _load(source: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     return fill(torch.empty(source.shape, dtype=dtype, device=device), source)
 
 
@@ -62,11 +63,10 @@ def _products(matrix: Matrix, setup: Setup) -> Iterator[tuple[Block, Callable[[T
     for boosted in boosted_blocks(matrix, setup.dtype):
         block, weight, boosts = boosted
         if boosts is None:
-            held = fill(torch.empty(weight.shape, dtype=float_type(setup.dtype), device=setup.device), weight)
-            yield block, partial(_scaled_product, held, block.scale)
+            yield block, partial(_scaled_product, _load(weight, float_type(setup.dtype), setup.device), block.scale)
         else:
             packed = Packed.empty(block, matrix.held_as(setup.dtype), sizes, setup.device).fill(boosted, sizes)
-            yield block, partial(packed.product, sizes=sizes)
+            yield block, partial(packed.product, places=packed.input_places(sizes))
 
 
 def _scaled_product(weight: Tensor, scale: float, x: Tensor) -> Tensor:
@@ -80,6 +80,30 @@ def _normalise(spec: Spec, x: Tensor, stats: Tensor) -> Tensor:
     return x * torch.rsqrt(stats.square().mean(-1, keepdim=True) + spec.norm_eps)
 
 
+class _Bundle(NamedTuple):
+    """Runs of one tier and length, which attend in one call."""
+
+    rows: Tensor  # [runs, length]
+    kv_heads: int
+    written: tuple[Tensor, Tensor]  # pages and offsets in them, [runs, kv_heads, length]
+    read: tuple[Tensor, Tensor]  # likewise, [runs, kv_heads, context]
+    visible: Tensor  # [runs, 1, length, context]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """Stores the rows' KV, and mixes. A mask does not hide NaN, so a broken position is zero while they attend,
+        and then marks itself and those after it. The ones before it may be cached for other requests."""
+        k, v, group = k.transpose(1, 2), v.transpose(1, 2), q.shape[3]
+        broken = ~(k.abs().maximum(v.abs()).amax(-1, keepdim=True) < LARGEST_KV)
+        keys[self.written], values[self.written] = k.masked_fill(broken, 0), v.masked_fill(broken, 0)
+        queries = q.flatten(2, 3).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(
+            queries, keys[self.read], values[self.read], self.visible, scale=scale, enable_gqa=group > 1
+        )
+        values[self.written] = v.masked_fill(broken, torch.nan)
+        tainted = (broken.cumsum(2) > 0)[:, :, None]
+        return torch.unflatten(mixed, 1, (-1, group)).masked_fill(tainted, torch.nan).permute(0, 3, 1, 2, 4)
+
+
 class _Step:
     """The operations for one batch. Activations are float32 and as wide as the top tier's; a row ignores the excess."""
 
@@ -89,7 +113,7 @@ class _Step:
         self.tokens = self._indices(batch.tokens)
         if previous is not None:
             carried = self._indices(batch.carried)
-            self.tokens = torch.where(carried >= 0, previous[carried], self.tokens)
+            self.tokens = torch.where(carried >= 0, previous[carried].clamp(min=0), self.tokens)  # NOT_FINITE is id 0
         self.angle_rows = self._indices(batch.angle_rows(self.spec.short_context))
         alike = defaultdict(list)
         for run, shape in enumerate(zip(batch.tiers.tolist(), batch.lengths.tolist(), strict=True)):
@@ -130,35 +154,29 @@ class _Step:
         k = self._rotate(heads[:, :, group : group + 1], attention.k_gain, angles)[:, :, 0].to(keys.dtype)
         v = heads[:, :, group + 1].to(keys.dtype)
         y = torch.zeros_like(q)
-        for rows, pages, written, offsets, visible in self.bundles[attention.window]:
-            count = pages.shape[1]
-            keys[written, offsets], values[written, offsets] = k[rows, :count], v[rows, :count]
-            mixed = F.scaled_dot_product_attention(
-                q[rows, :count].flatten(2, 3).transpose(1, 2),
-                keys[pages].flatten(2, 3),
-                values[pages].flatten(2, 3),
-                visible,
-                scale=attention.scale,
-                enable_gqa=group > 1,
-            )
-            y[rows, :count] = mixed.transpose(1, 2).unflatten(2, (count, group))
+        for bundle in self.bundles[attention.window]:
+            own = bundle.rows, slice(bundle.kv_heads)
+            y[own] = bundle.attend(q[own], k[own], v[own], keys, values, attention.scale)
         return (y * heads[:, :, group + 2 :].sigmoid() if self.spec.gated_attention else y).flatten(1)
 
-    def _bundle(self, runs: list[int], tier: int, length: int, window: int) -> tuple[Tensor, ...]:
-        """Indices that let runs of one tier and length attend in one call, each from the first page in its window."""
+    def _bundle(self, runs: list[int], tier: int, length: int, window: int) -> _Bundle:
+        """Each run reads from the first page in its window."""
         skipped = np.maximum(self.batch.starts[runs] + 1 - window, 0) // PAGE_TOKENS
         starts = self.batch.starts[runs] - skipped * PAGE_TOKENS
-        blocks = -(-(int(starts.max()) + length) // PAGE_TOKENS)
-        # A stale page past a run's end may now be another rung's, and read as NaN. The run's last page stands in.
-        wanted = skipped[:, None] + np.minimum(np.arange(blocks), (starts[:, None] + length - 1) // PAGE_TOKENS)
-        table = self.batch.pages[runs, : self.spec.tiers[tier].kv_heads]
-        pages = self._indices(np.take_along_axis(table, wanted[:, None], 2))
-        along = torch.arange(length, device=pages.device)
+        kv_heads = self.spec.tiers[tier].kv_heads
+        table, firsts = self._indices(self.batch.pages[runs, :kv_heads]), self._indices(skipped)[:, None, None]
+
+        def slots(positions: Tensor) -> tuple[Tensor, Tensor]:
+            return table.take_along_dim(firsts + positions[:, None] // PAGE_TOKENS, 2), positions[:, None] % PAGE_TOKENS
+
+        along = torch.arange(length, device=table.device)
+        context = torch.arange(blocks_for(int(starts.max()) + length) * PAGE_TOKENS, device=table.device)
         rows = self._indices(self.batch.first_rows[runs])[:, None] + along
         positions = self._indices(starts)[:, None] + along
-        written = pages.take_along_dim(positions[:, None] // PAGE_TOKENS, 2).transpose(1, 2)
-        distances = positions[:, None, :, None] - torch.arange(blocks * PAGE_TOKENS, device=pages.device)
-        return rows, pages, written, positions[:, :, None] % PAGE_TOKENS, (distances >= 0) & (distances < window)
+        distances = positions[:, None, :, None] - context
+        # What lies past a run's end is another's, and may be NaN. The run's last position stands in for it.
+        read = slots(context.minimum(positions[:, -1:]))
+        return _Bundle(rows, kv_heads, slots(positions), read, (distances >= 0) & (distances < window))
 
     def _rotate(self, heads: Tensor, gain: Read | None, angles: Tensor) -> Tensor:
         if gain is not None:

@@ -26,7 +26,12 @@ class Editor:
         self._constraints: WeakKeyDictionary[Sequence, Constraint] = WeakKeyDictionary()
 
     def edit(self, logits: Tensor, sequence: Sequence, position: int) -> None:
-        """Edits, in place, the logits for the token at `position`."""
+        """Edits, in place, the logits for the token at `position`. A row that was not finite stays so."""
+        zero_or_nan = logits[: self._sampled_ids].amax() * 0
+        self._edit(logits, sequence, position)
+        logits[0] += zero_or_nan
+
+    def _edit(self, logits: Tensor, sequence: Sequence, position: int) -> None:
         request, sampling = sequence.request, sequence.request.sampling
         if position in sequence.forced:
             logits.fill_(-torch.inf)[sequence.forced[position]] = 0

@@ -1,10 +1,12 @@
 """Log-probabilities, at the served tier and at those below it, from one step's logits."""
 
+from math import isfinite
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from tierserve.backends.sampling import NOT_FINITE
 from tierserve.scheduling.messages import Score
 from tierserve.scheduling.sequence import Sequence
 from tierserve.scheduling.step import Results, Step
@@ -66,14 +68,18 @@ class Scoring:
             torch.tensor(table).to(logits.device, non_blocking=logits.is_cuda).T
         )
         logprobs = logits[places].log_softmax(-1)
-        targets = torch.where(targets == SAMPLE, samples[served_places], targets * (targets < logits.shape[1]))
+        drawn = samples[served_places].clamp(min=0)  # NOT_FINITE is no index
+        targets = torch.where(targets == SAMPLE, drawn, targets * (targets < logits.shape[1]))
         chosen = logprobs.gather(1, targets[:, None])[:, 0]
         top = logprobs.topk(min(max(wanted.top or 0 for wanted in self._wanted), logits.shape[1]))
         served = logprobs[served_rows[:probed]]
         return [chosen, top.indices, top.values, (served.exp() * (served - logprobs[:probed])).sum(-1)]
 
     def read(self, by_read: Results, computed: list[Any]) -> Results:
-        """Puts the samples back in the step's order, and adds what `compute` gave."""
+        """Puts the samples back in the step's order, and adds what `compute` gave.
+
+        An output gets NOT_FINITE for its id if any score that it asked for is not finite.
+        """
         results = by_read._replace(ids=[by_read.ids[place] for place in self.places])
         chosen, top_ids, top_values, divergences = computed
         end = 0
@@ -82,6 +88,9 @@ class Scoring:
             if count is not None:
                 top = tuple(zip(top_ids[end - 1][:count], top_values[end - 1][:count], strict=True))
                 results.scores[output] = Score(chosen[end - 1], top, tuple(chosen[first:end]) if by_tier else ())
+                if not isfinite(sum(chosen[first if by_tier else end - 1 : end]) + sum(top_values[end - 1][:count])):
+                    results.ids[output] = NOT_FINITE
             if output < self._probed:
-                results.divergences.extend((tiers[-1], t, max(divergences[first + t], 0.0)) for t in tiers[:-1])
+                probes = ((tier, divergences[first + tier]) for tier in tiers[:-1])
+                results.divergences.extend((tiers[-1], tier, max(kl, 0.0)) for tier, kl in probes if isfinite(kl))
         return results

@@ -59,7 +59,8 @@ class NativeBackend:
     def forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
         tokens = batch.tokens
         if previous is not None:
-            tokens = np.where(batch.carried < 0, tokens, previous.numpy()[batch.carried]).astype(np.int32)
+            carried = previous.numpy()[batch.carried].clip(0)  # NOT_FINITE is read as id 0
+            tokens = np.where(batch.carried < 0, tokens, carried).astype(np.int32)
         runs = batch.tiers, batch.starts, batch.angle_starts(self._short_context), batch.lengths
         self._program.forward(*runs, batch.pages, tokens, batch.output_rows, batch.output_tiers)
         return torch.from_numpy(self._logits[: len(batch.output_rows)])

@@ -96,8 +96,7 @@ class Recorder:
 
     def readout(self, x: Rows, norm: Norm, matrix: Matrix) -> Rows:
         """The logits go to the program's own buffer."""
-        dtype = kernels.DType[matrix.held_as(self._dtype)]
-        self._plan_load(self.program.readout(_blocks(matrix), dtype, self._norm(norm), x.buffer), matrix)
+        self._plan_load(self.program.readout(*self._outline(matrix), self._norm(norm), x.buffer), matrix)
         return x
 
     def _norm(self, norm: Norm) -> kernels.Norm:
@@ -105,9 +104,12 @@ class Recorder:
         return self.program.norm(spans, [_floats(read()) for read in norm.gains])
 
     def _product(self, x: Rows, matrix: Matrix, epilogue: kernels.Epilogue, y: kernels.Buffer) -> Rows:
-        dtype = kernels.DType[matrix.held_as(self._dtype)]
-        self._plan_load(self.program.linear(_blocks(matrix), dtype, epilogue, x.norm, x.buffer, y), matrix)
+        self._plan_load(self.program.linear(*self._outline(matrix), epilogue, x.norm, x.buffer, y), matrix)
         return Rows(y)
+
+    def _outline(self, matrix: Matrix) -> tuple[list[kernels.Block], kernels.DType]:
+        blocks = [kernels.Block(b.tiers.start, b.tiers.stop, b.start, b.stop, b.inputs, b.scale) for b in matrix.blocks]
+        return blocks, kernels.DType[matrix.held_as(self._dtype)]
 
     def _plan_load(self, product: kernels.Product, matrix: Matrix) -> None:
         self._loads.append((max(block.size for block in matrix.blocks), partial(self._load_matrix, product, matrix)))
@@ -127,13 +129,6 @@ class Recorder:
                 factors |= dict.fromkeys(block.tiers, boosts.reciprocal())
         for tier, inverses in factors.items():
             self.program.load_input_factors(product, tier, _floats(inverses))
-
-
-def _blocks(matrix: Matrix) -> list[kernels.Block]:
-    return [
-        kernels.Block(block.tiers.start, block.tiers.stop, block.start, block.stop, block.inputs, block.scale)
-        for block in matrix.blocks
-    ]
 
 
 def _floats(tensor: Tensor) -> Floats:

@@ -23,7 +23,8 @@ def embed(
     live = rows < tl.load(row_count)
     sources = tl.load(carried + rows, live, other=-1)
     given = tl.load(tokens + rows, live, other=0).to(tl.int64)
-    ids = tl.where(sources >= 0, tl.load(previous + sources, sources >= 0, other=0), given)
+    sampled = tl.maximum(tl.load(previous + sources, sources >= 0, other=0), 0)  # NOT_FINITE is read as id 0
+    ids = tl.where(sources >= 0, sampled, given)
     features = tl.program_id(1) * FEATURES + tl.arange(0, FEATURES)[None, :]
     mask = live[:, None] & (features < width)
     vectors = tl.load(table + ids[:, None] * width + features, mask)

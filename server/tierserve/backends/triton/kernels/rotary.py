@@ -7,6 +7,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from tierserve.model.kv_layout import PAGE_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)
+LARGEST_VALUE = tl.constexpr(3e38)  # is finite in bfloat16 too
 
 
 @triton.jit
@@ -88,9 +89,15 @@ def rotate_and_store(
         offsets = (heads * GROUP + part) * HEAD + features
         query = queries + rows * query_pitch + offsets
         _rotate_head(source, query, q_gain + offsets, cos, sin, mask, eps, HALF, NORM, CENTRE)
-    elif part == GROUP:
-        _rotate_head(source, key, k_gain + heads * HEAD + features, cos, sin, mask, eps, HALF, NORM, CENTRE)
     else:
-        low, high = tl.load(source, mask), tl.load(source + HALF, mask)
-        tl.store(key + PAGE * HEAD, low, mask)
-        tl.store(key + PAGE * HEAD + HALF, high, mask)
+        # The run's earlier rows multiply a value by zero, and their KV may be cached for others, so it must be finite.
+        # If it is not, its key becomes NaN instead, which only the queries that see this position read.
+        value = source + (GROUP + 1 - part) * HEAD
+        low, high = tl.load(value, mask, other=0.0), tl.load(value + HALF, mask, other=0.0)
+        finite = (tl.abs(low.to(tl.float32)) < LARGEST_VALUE) & (tl.abs(high.to(tl.float32)) < LARGEST_VALUE)
+        if part == GROUP:
+            marked = tl.where(finite, cos, float("nan"))
+            _rotate_head(source, key, k_gain + heads * HEAD + features, marked, sin, mask, eps, HALF, NORM, CENTRE)
+        else:
+            tl.store(key + PAGE * HEAD, tl.where(finite, low, 0.0).to(low.dtype), mask)
+            tl.store(key + PAGE * HEAD + HALF, tl.where(finite, high, 0.0).to(low.dtype), mask)

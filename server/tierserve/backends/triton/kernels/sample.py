@@ -8,6 +8,9 @@ that it is kept, it is the sample; if not, the cut lies above it, so look again 
 import triton
 import triton.language as tl
 
+from tierserve.backends import sampling
+
+NOT_FINITE = tl.constexpr(sampling.NOT_FINITE)
 SETTING_FIELDS = tl.constexpr(6)  # temperature, top_k, top_p, min_p, and the key's low and high words
 INFINITY_BITS = tl.constexpr(0x7F800000)
 
@@ -86,12 +89,15 @@ def sample_rows(
     for first in range(0, count, IDS):
         ids = first + tl.arange(0, IDS)
         values = tl.load(logits + ids, ids < count, other=float("-inf"))
+        values = tl.where(values == values, values, float("inf"))  # so that a NaN shows in the peak
         best, best_ids = tl.maximum(values, best), tl.where(values > best, ids, best_ids)
-    winner = _first_best(best, best_ids, count)
+    peak = tl.max(best)
+    finite = tl.abs(peak) < float("inf")
+    winner = tl.where(finite, _first_best(best, best_ids, count), NOT_FINITE)
 
     temperature = tl.load(settings).to(tl.float32, bitcast=True)
-    if temperature > 0:
-        peak, coldness = tl.max(best), 1 / temperature
+    if finite & (temperature > 0):
+        coldness = 1 / temperature
         top_k, top_p = tl.load(settings + 1), tl.load(settings + 2).to(tl.float32, bitcast=True)
         low, high = tl.load(settings + 4).to(tl.uint32, bitcast=True), tl.load(settings + 5).to(tl.uint32, bitcast=True)
         kth = tl.full((), float("-inf"), tl.float32)

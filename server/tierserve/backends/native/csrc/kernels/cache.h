@@ -55,13 +55,15 @@ void store_kv(const Attention& attention, const Step& step, int row, float* scra
     values += slot / F::kWordWeights * size * F::kWordWeights + slot % F::kWordWeights;
     for (int i = 0; i < size; i += kLanes) {
       const int count = least(kLanes, size - i);
+      // Earlier positions, and the page's next owner, multiply a value by zero, so it must be finite. If it is not, its
+      // key becomes NaN instead, which only the queries that see this position read.
+      const Floats value = load(key + size + i, count);
+      const Ints finite = magnitude(value) < 3e38f;
       Weight narrowed[kLanes];
-      narrow(narrowed, load(scratch + i, count));
+      narrow(narrowed, finite ? load(scratch + i, count) : splat(NAN));
       for (int j = 0; j < count; j += F::kWordWeights)
         keys[(i + j) / F::kWordWeights * kPageTokens] = read<uint32_t>(narrowed + j);
-      // The page's next owner will multiply what we leave by zero, so it must be finite.
-      const Floats value = load(key + size + i, count);
-      narrow(narrowed, magnitude(value) < 3e38f ? value : Floats{});
+      narrow(narrowed, finite ? value : Floats{});
       for (int j = 0; j < count; j++) values[(i + j) * F::kWordWeights] = narrowed[j];
     }
   }

@@ -10,16 +10,21 @@ namespace tierserve {
 namespace {
 
 // The value of one unit of the int8 that is to hold x, and each pair's sum if `pairs`. The floor keeps its inverse
-// finite.
+// finite. Magnitudes are compared by their bits, so that a NaN is the largest and is not rounded away to an integer.
 template <bool pairs = false>
 INLINE float step_for(const float* x, int count) {
-  Floats largest = splat(1e-30f);
+  Ints largest = Ints(splat(1e-30f));
+  const auto take = [&](Floats values) {
+    const Ints bits = Ints(magnitude(values));
+    largest = bits > largest ? bits : largest;
+  };
   for (int i = 0; i < count; i += kLanes) {
     const Floats values = load(x + i, count - i);
-    largest = larger(magnitude(values), largest);
-    if constexpr (pairs) largest = larger(magnitude(values + Floats(Longs(values) >> 32)), largest);
+    take(values);
+    if constexpr (pairs) take(values + Floats(Longs(values) >> 32));
   }
-  return max_of(largest) * (1.f / 127);
+  const int32_t bits = max_of(largest);
+  return read<float>(&bits) * (1.f / 127);
 }
 
 // Of a panel. A group is one vector of scales, if it has any, and then its words. A lane of the scales has that of the

@@ -7,6 +7,8 @@
 namespace tierserve {
 namespace {
 
+constexpr int kNotFinite = -1;  // sampling.py's NOT_FINITE
+
 INLINE Words scramble(Words words) {
   words = (words ^ (words >> 16)) * 0x85EBCA6B;
   words = (words ^ (words >> 13)) * 0xC2B2AE35;
@@ -58,8 +60,9 @@ inline float mass_from(const float* scores, const float* masses, int ids, float 
 
 inline int sample(const float* logits, int ids, const Draw& draw, float* scratch) {
   const auto logit = [&](int i) { return load(logits + i, ids - i, -INFINITY); };
-  const int likeliest = argmax(ids, logit);
-  if (draw.temperature == 0 || !__builtin_isfinite(logits[likeliest])) return likeliest;
+  const int likeliest = argmax(ids, [&](int i) { return smaller(logit(i), splat(INFINITY)); });  // a NaN wins
+  if (!__builtin_isfinite(logits[likeliest])) return kNotFinite;
+  if (draw.temperature == 0) return likeliest;
 
   const size_t padded = round_up(ids, kLanes);
   float *scores = scratch, *noisy = scratch + padded, *masses = scratch + 2 * padded;

@@ -133,8 +133,9 @@ INLINE auto max_of(Vector x) {
 constexpr float kRounder = 0x1.8p23f;
 
 // 2^x within 2e-7, and exactly 0 below 2^-100, which keeps slow subnormal numbers out of later products.
+// A NaN that arithmetic made stays one.
 INLINE Floats exp2(Floats x) {
-  const Floats capped = x < 126.f ? x : splat(126), rounded = capped + kRounder, rest = capped - (rounded - kRounder);
+  const Floats capped = smaller(splat(126), x), rounded = capped + kRounder, rest = capped - (rounded - kRounder);
   Floats series = splat(1.540353e-4f);  // Taylor's coefficients, ln(2)^n / n!
   UNROLL for (float coefficient : {1.333356e-3f, 9.618129e-3f, 5.550411e-2f, 0.2402265f, 0.6931472f, 1.f}) series =
       multiply_add(series, rest, splat(coefficient));
