@@ -1,10 +1,12 @@
 import json
 
+import psutil
 import pytest
 
 from tests.api.calls import CHAT, COMPLETIONS, HELLO, TIERS, choice, complete, error
 from tests.engine.driving import Transcript, make_engine, move, request
 from tests.serving import SHELL
+from tests.text.runaways import slow_schema
 from tierserve.engine.grammar import GrammarError, Grammars
 from tierserve.model.vocabulary import read_vocabulary
 from tierserve.scheduling.budget import Budget
@@ -90,10 +92,15 @@ def test_a_long_chain_of_references_overflows_no_stack(server, links, depth):
     assert server.http.get("/ready").is_success
 
 
-def test_a_slow_schema_is_refused(monkeypatch):
-    monkeypatch.setattr(grammars, "MAX_COMPILE_SECONDS", 0.001)
-    with pytest.raises(GrammarError, match="to compile"):
-        compiled({"properties": {str(name): {} for name in range(1000)}})
+@pytest.mark.timeout(120)
+def test_a_slow_schema_is_refused_and_costs_the_server_little(server):
+    assert choice(server, response_format=of_schema(PET))["text"]
+    process = psutil.Process(server.process.pid)
+    cpu, memory = sum(process.cpu_times()[:2]), process.memory_info().rss
+    response = server.http.post(COMPLETIONS, json={"response_format": of_schema(slow_schema("a"))})
+    assert "to compile" in error(response, 400)["message"]
+    assert sum(process.cpu_times()[:2]) - cpu < 0.25 and process.memory_info().rss - memory < 50e6
+    assert choice(server, response_format=of_schema(PET | {"title": "Another"}))["text"]
 
 
 def test_a_constraint_refuses_a_token_that_it_did_not_allow_and_harms_no_other():

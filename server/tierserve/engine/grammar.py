@@ -4,7 +4,6 @@ A constraint follows the text alone, so it holds on any tier and across a change
 """
 
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -61,22 +60,13 @@ class Grammars:
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
         self._tokenizer = _index(vocabulary)
         self._vocab_size = vocab_size
-        self._compiled = lru_cache(maxsize=32)(lambda grammar: _on_deep_stack(lambda: self._compile(grammar)))
+        self._compiled = lru_cache(maxsize=32)(lambda grammar: on_deep_stack(lambda: self.compile(grammar)))
 
     def start(self, grammar: str) -> Constraint:
         return self._compiled(grammar).copy()
 
-    def cost(self, grammar: str) -> float:
-        """The CPU seconds that a grammar takes up to its first token. It raises if the grammar is bad."""
-
-        def timed() -> float:
-            started = time.thread_time()
-            self._compile(grammar).allowed()
-            return time.thread_time() - started
-
-        return _on_deep_stack(timed)
-
-    def _compile(self, grammar: str) -> Constraint:
+    def compile(self, grammar: str) -> Constraint:
+        """Call it `on_deep_stack`."""
         # Verbose errors would quote the text so far.
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         _check(matcher)
@@ -97,7 +87,7 @@ def _index(vocabulary: Vocabulary) -> LLTokenizer:
         raise GrammarError(f"Structured output does not work with this model's tokenizer: {error}") from error
 
 
-def _on_deep_stack(work: Callable[[], Result]) -> Result:
+def on_deep_stack(work: Callable[[], Result]) -> Result:
     with ThreadPoolExecutor(1) as pool:
         with _stack_size_lock:  # the size is a setting of the whole process
             usual = threading.stack_size(COMPILER_STACK_BYTES)

@@ -1,18 +1,24 @@
 """From a conversation to a prompt, by the model's chat template."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
-from tierserve.errors import InvalidRequest
+from jinja2 import TemplateError
+
+from tierserve.errors import InvalidRequest, TierserveError
 from tierserve.model.model import Vocabulary
 from tierserve.text.codec import Codec
 from tierserve.text.control import LiteralEncoder, control_tokens
-from tierserve.text.jinja import compile_template
+from tierserve.text.jinja import render_template
 from tierserve.text.masking import Masks
 from tierserve.text.prompt import Prompt, readable_end
+from tierserve.text.sandbox import OverLimit
 from tierserve.text.tools.formats import format_of
+
+log = logging.getLogger("tierserve.text")
 
 Objects = Sequence[Mapping[str, Any]]
 
@@ -25,6 +31,8 @@ PLAIN_STOP = "\nUser:"  # a base model would go on to write the other side's tur
 THINKING_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]")
 # Put after a message that is to be continued. The space shows whether the template trims.
 _CURSOR = "7306514928837461 "
+_OVER_LIMIT = "goes over its limit of time, memory or output"
+_RUNAWAY = f"The model's chat template {_OVER_LIMIT} on one short message. Fix it, or use completions, not chat."
 
 
 class ChatTemplate:
@@ -36,7 +44,10 @@ class ChatTemplate:
         self.stops = [] if vocabulary.chat_template else [PLAIN_STOP]
         self._tokens = {"bos_token": vocabulary.bos_token or "", "eos_token": vocabulary.eos_token or ""}
         self._tokens |= vocabulary.other_tokens
-        self._compiled = cache(compile_template)  # on first use, so that a broken template still allows completions
+        # Tried now, so that a template that never ends costs no request anything. Completions need no template.
+        self._runaways = set[str]()
+        for source in filter(None, (vocabulary.chat_template, vocabulary.tool_template)):
+            self._try_out(source)
 
     def render(
         self,
@@ -53,20 +64,37 @@ class ChatTemplate:
         if continue_final_message:
             _check_continuable(turns, add_generation_prompt)
             turns[-1]["content"] += _CURSOR
-        moment = now or datetime.now()
-        given = {"tools": None, "documents": None, **(variables or {}), **({"tools": tools} if tools else {})}
-        own = {
-            "messages": turns,
-            "add_generation_prompt": add_generation_prompt,
-            "strftime_now": lambda format: moment.strftime(format),
-        }
-        source = (given["tools"] and self.vocabulary.tool_template) or self.source
+        given = {**(variables or {}), **({"tools": tools} if tools else {})}
+        source = (given.get("tools") and self.vocabulary.tool_template) or self.source
+        if source in self._runaways:
+            raise InvalidRequest(_RUNAWAY, "messages")
         try:
-            text = self._compiled(source).render(given | self._tokens | own)
-        except Exception as error:  # a template can raise whatever its expressions can
+            text = self._render(source, turns, given, add_generation_prompt, now)
+        except OverLimit:
+            message = f"The model's chat template {_OVER_LIMIT} for these messages. Send fewer, or other variables."
+            raise InvalidRequest(message, "messages") from None
+        except TierserveError:
+            raise
+        except Exception as error:  # the template's own, or a variable that cannot be sent to it
             message = f"The model's chat template cannot render these messages: {str(error)[:200]}"
             raise InvalidRequest(message, "messages") from error
         return _up_to_cursor(text) if continue_final_message else text
+
+    def _render(
+        self, source: str, turns: Objects, given: Mapping[str, Any], starts_turn: bool, now: datetime | None
+    ) -> str:
+        own = {"messages": turns, "add_generation_prompt": starts_turn}
+        variables = {"tools": None, "documents": None, **given, **self._tokens, **own}
+        return render_template(source, variables, now or datetime.now())
+
+    def _try_out(self, source: str) -> None:
+        try:
+            self._render(source, [{"role": "user", "content": "Hello"}], {}, True, None)
+        except OverLimit:
+            log.warning(_RUNAWAY)
+            self._runaways.add(source)
+        except TemplateError:  # it may yet take other messages
+            pass
 
 
 class ChatEncoder:

@@ -1,20 +1,31 @@
 """From the form that a request wants for its answer to a grammar that the engine can be trusted with."""
 
 import json
+import os
 import re
-from collections.abc import Mapping
-from functools import cached_property, lru_cache
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from tierserve.engine.grammar import GrammarError, Grammars
+from tierserve.engine.grammar import GrammarError, Grammars, on_deep_stack
+from tierserve.engine.grammar import prepare as index_tokens
 from tierserve.model.model import Vocabulary
+from tierserve.text.sandbox import OverLimit, Sandbox, limits
 from tierserve.text.schema import schema_grammar
+
+Step = Callable[[Any, Grammars], str]  # what a job does with each of its items
+Outcome = list[str] | str  # what the step gave for each, or else what is wrong with one
 
 MAX_SCHEMA_BYTES = 128 * 1024
 MAX_COMPILE_SECONDS = 0.25  # of CPU time; the engine compiles it again between two steps
+MAX_JOB_SECONDS = 1.0  # for the work that the engine does not repeat
+MAX_COMPILE_BYTES = 256 * 2**20
+SHORT_TURN_SECONDS = 0.05
 # The converter from GBNF is in Python, and its time grows with the rules times the bytes.
 MAX_GBNF_RULES, MAX_GBNF_BYTES = 256, 16 * 1024
 _GBNF = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
@@ -29,55 +40,126 @@ class AnswerFormat(NamedTuple):
     param: str = "response_format"  # the request's field, for errors
 
 
+class Source(NamedTuple):
+    """An `AnswerFormat` that is within the limit of size."""
+
+    kind: str
+    text: str  # a schema and choices are in JSON
+    subject: str  # starts the sentence of an error
+
+    @classmethod
+    def of(cls, form: AnswerFormat, subject: str) -> "Source":
+        if form.kind == "choice" and not form.value:
+            raise GrammarError(f"{subject} is empty: give it at least one.", form.param)
+        return cls(form.kind, check_size(form.value, subject, form.param), subject)
+
+
 class SlowGrammar(GrammarError):
     pass
 
 
 class Compiler:
-    """Tries each new grammar out, so that a bad or slow one never reaches the engine. That can take a second."""
+    """Tries each new grammar out in a sandbox, so that a bad or slow one never reaches the engine.
+
+    Any number of threads may call it. Each job first gets a short turn at once, which is enough for nearly all. Those
+    that need more then go one at a time, so a flood of slow schemas holds up neither the quick ones nor the engine.
+    """
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
-        self._vocabulary, self._vocab_size = vocabulary, vocab_size
-        self.checked = lru_cache(maxsize=64)(self._check)
+        self._sandbox, self._vocab_size = _sandbox(vocabulary), vocab_size
+        self._long_turn = threading.Lock()
+        self._remembered = lru_cache(maxsize=128)(self._attempt)
 
     def grammar(self, form: AnswerFormat) -> str:
         subject = f"The {_NAMES[form.kind]} in {form.param}"
-        return self.checked(translate(form, subject), subject, form.param)
-
-    @cached_property
-    def _grammars(self) -> Grammars:
-        return Grammars(self._vocabulary, self._vocab_size)
-
-    def _check(self, grammar: str, subject: str, param: str) -> str:
-        try:
-            seconds = self._grammars.cost(grammar)
-        except GrammarError as error:
-            raise GrammarError(str(error).replace("The grammar", subject, 1), param) from error
-        if seconds > MAX_COMPILE_SECONDS:
-            message = f"{subject} takes over {MAX_COMPILE_SECONDS} s to compile."
-            raise SlowGrammar(f"{message} Make it shorter, or give it simpler patterns.", param)
+        [grammar] = self.translate([Source.of(form, subject)], subject, form.param)
+        self.check(grammar, subject, form.param)
         return grammar
 
+    def translate(self, sources: Iterable[Source], subject: str, param: str) -> list[str]:
+        """The grammars in llguidance's format, not yet tried out."""
+        return self._run(_translate, tuple(sources), MAX_JOB_SECONDS, subject, param)
 
-def translate(form: AnswerFormat, subject: str) -> str:
-    """The grammar in llguidance's format, not yet tried out. `subject` starts the sentence of an error."""
-    kind, value, param = form
-    check_size(value, subject, param)
-    if kind == "choice" and not value:
-        raise GrammarError(f"{subject} is empty: give it at least one.", param)
+    def check(self, grammar: str, subject: str, param: str) -> None:
+        self._run(_check, ((grammar, subject),), MAX_COMPILE_SECONDS, subject, param)
+
+    def blame(self, subjects: Mapping[str, str], param: str) -> None:
+        """Raises for the first bad one of these grammars, each given with its subject, if it is found in time."""
+        with suppress(SlowGrammar):
+            self._run(_check, tuple(subjects.items()), MAX_JOB_SECONDS, "", param)
+
+    def _run(self, step: Step, items: tuple[Any, ...], seconds: float, subject: str, param: str) -> list[str]:
+        outcome = self._remembered(step, items, seconds)
+        if outcome is None:
+            message = f"{subject} takes over {seconds:g} s or {MAX_COMPILE_BYTES >> 20} MB to compile."
+            raise SlowGrammar(f"{message} Make it shorter, or give it simpler patterns.", param)
+        if isinstance(outcome, str):
+            raise GrammarError(outcome, param)
+        return outcome
+
+    def _attempt(self, step: Step, items: tuple[Any, ...], seconds: float) -> Outcome | None:
+        """None if it went over the limits."""
+        job = partial(_job, step, items, self._vocab_size)
+        with suppress(OverLimit):
+            return self._sandbox.run(partial(job, min(SHORT_TURN_SECONDS, seconds)))
+        with self._long_turn, suppress(OverLimit):
+            return self._sandbox.run(partial(job, seconds))
+        return None
+
+
+def prepare(vocabulary: Vocabulary) -> None:
+    """Starts the sandbox ahead of need, since it takes a second or more to index the tokens."""
+    _sandbox(vocabulary).run(bool)
+
+
+@lru_cache(maxsize=1)
+def _sandbox(vocabulary: Vocabulary) -> Sandbox[Vocabulary]:
+    return Sandbox(partial(_indexed, vocabulary))
+
+
+os.register_at_fork(after_in_child=_sandbox.cache_clear)
+
+
+def _indexed(vocabulary: Vocabulary) -> Vocabulary:
+    index_tokens(vocabulary)
+    return vocabulary
+
+
+def _job(step: Step, items: tuple[Any, ...], vocab_size: int, seconds: float, vocabulary: Vocabulary) -> Outcome:
+    @limits(seconds, MAX_COMPILE_BYTES)
+    def work() -> list[str]:
+        return [step(item, grammars) for item in items]
+
+    try:
+        grammars = Grammars(vocabulary, vocab_size)
+        return on_deep_stack(work)
+    except GrammarError as error:
+        return str(error)
+
+
+def _check(item: tuple[str, str], grammars: Grammars) -> str:
+    grammar, subject = item
+    try:
+        grammars.compile(grammar).allowed()
+    except GrammarError as error:
+        raise GrammarError(str(error).replace("The grammar", subject, 1)) from error
+    return ""
+
+
+def _translate(source: Source, _: Grammars) -> str:
+    kind, text, subject = source
     try:
         if kind == "json":
-            return schema_grammar(value)
+            return schema_grammar(text)
         if kind == "regex":
-            return LLMatcher.grammar_from_regex(value)
+            return LLMatcher.grammar_from_regex(text)
         if kind == "choice":
-            return lark(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, value))}")
-        return lark(_from_gbnf(value) if _GBNF.search(value) else value)
+            return lark(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, json.loads(text)))}")
+        return lark(_from_gbnf(text) if _GBNF.search(text) else text)
     except Exception as error:  # the converter from GBNF raises no narrower class
-        raise GrammarError(f"{subject} is not valid: {str(error)[:300]}", param) from error
+        raise GrammarError(f"{subject} is not valid: {str(error)[:300]}") from error
 
 
-@lru_cache(maxsize=64)
 def _from_gbnf(text: str) -> str:
     if text.count("::=") > MAX_GBNF_RULES or len(text.encode()) > MAX_GBNF_BYTES:
         raise ValueError(f"GBNF may have {MAX_GBNF_RULES} rules and {MAX_GBNF_BYTES} bytes. Use Lark for more.")
@@ -95,10 +177,13 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def check_size(value: object, subject: str, param: str) -> None:
+def check_size(value: object, subject: str, param: str) -> str:
+    """Gives the value as text."""
     try:
-        size = len((value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)).encode())
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        size = len(text.encode())
     except (ValueError, TypeError, RecursionError) as error:
         raise GrammarError(f"{subject} is not valid: {str(error)[:100]}", param) from error
     if size > MAX_SCHEMA_BYTES:
         raise GrammarError(f"{subject} has {size} bytes; the limit is {MAX_SCHEMA_BYTES}.", param)
+    return text

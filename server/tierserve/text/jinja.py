@@ -1,16 +1,66 @@
 """Jinja with the settings and helpers that chat templates on the Hugging Face Hub are written for."""
 
 import json
-from typing import NoReturn
+import os
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from functools import cache, lru_cache, partial
+from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tierserve.text.sandbox import OverLimit, Sandbox, limits
 
-def compile_template(source: str) -> Template:
-    """A checkpoint's template is a stranger's code, so it runs in Jinja's sandbox."""
+Compile = Callable[[str], Template]
+
+COMPILE_SECONDS = 1.0
+MOST_SECONDS = 10.0
+# What a render may take: so much, and so much more for each character of its variables.
+SECONDS = 0.1, 1e-5
+MEMORY = 64 * 2**20, 32
+OUTPUT = 2**17, 16
+
+
+def render_template(source: str, variables: Mapping[str, Any], now: datetime) -> str:
+    """A checkpoint's template is a stranger's code. Jinja's sandbox keeps it from Python, and ours bounds its work.
+
+    Raises OverLimit, or TemplateError for whatever else goes wrong in the template.
+    """
+    return _sandbox().run(partial(_render, source, variables, now))
+
+
+@cache
+def _sandbox() -> Sandbox[Compile]:
+    return Sandbox(_compiler)
+
+
+os.register_at_fork(after_in_child=_sandbox.cache_clear)  # or two processes would read each other's prompts
+
+
+def _compiler() -> Compile:
+    return lru_cache(maxsize=16)(_compile)
+
+
+def _render(source: str, variables: Mapping[str, Any], now: datetime, compile: Compile) -> str:
+    try:
+        template, size = compile(source), len(repr(variables))
+        seconds, memory, output = (base + size * more for base, more in (SECONDS, MEMORY, OUTPUT))
+        with limits(min(seconds, MOST_SECONDS), int(memory)):
+            text = template.render({**variables, "strftime_now": lambda format: now.strftime(format)})
+    except MemoryError:
+        raise
+    except Exception as error:  # a template can raise whatever its expressions can
+        raise TemplateError(str(error)[:200]) from None
+    if len(text) > output:
+        raise OverLimit
+    return text
+
+
+@limits(COMPILE_SECONDS, MEMORY[0])  # Jinja works out constant expressions here
+def _compile(source: str) -> Template:
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
     )

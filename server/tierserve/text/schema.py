@@ -1,21 +1,19 @@
 """From a JSON schema to a grammar."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
 
 from llguidance import LLMatcher
 
 from tierserve.text.keywords import drop_idle_keywords
 
 
-def schema_grammar(schema: Mapping[str, Any]) -> str:
+def schema_grammar(text: str) -> str:
     """In llguidance's format. It raises ValueError for some bad schemas, and only compiling it finds the rest."""
-    copy = json.loads(json.dumps(schema))
-    copy.pop("x-guidance", None)  # its options could switch the checks off
-    drop_idle_keywords(copy)
+    schema = json.loads(text)
+    schema.pop("x-guidance", None)  # its options could switch the checks off
+    drop_idle_keywords(schema)
     # With free white space, a small model can write nothing else until max_tokens.
     return LLMatcher.grammar_from_json_schema(
-        json.dumps(copy, ensure_ascii=False),
+        json.dumps(schema, ensure_ascii=False),
         overrides={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 from tierserve.engine.grammar import GrammarError
 from tierserve.errors import InvalidRequest
-from tierserve.text.grammars import AnswerFormat, Compiler, SlowGrammar, check_size, lark, literal, translate
+from tierserve.text.grammars import AnswerFormat, Compiler, SlowGrammar, Source, check_size, lark, literal
 from tierserve.text.tools.calls import Tool, ToolChoice
 from tierserve.text.tools.formats import CallFormat
 
@@ -28,7 +28,8 @@ class CallGrammars:
         check_size(schemas, _ALL, "tools")
         # Each schema is a grammar of its own, so that its references start from its own root.
         subjects = [f"The schema in the tool {tool.name}" for tool in tools]
-        each = [translate(AnswerFormat("json", one, "tools"), who) for one, who in zip(schemas, subjects, strict=True)]
+        sources = map(Source.of, [AnswerFormat("json", schema, "tools") for schema in schemas], subjects)
+        each = self._compiler.translate(sources, _ALL, "tools")
         parts = {f"arguments{index}": part for index, part in enumerate(each)}
         if choice.forced:
             rules = ["start: opening calls"]
@@ -37,13 +38,14 @@ class CallGrammars:
         else:
             rules = self._text_then_calls()
         rules += self._calls(tools, several=choice.parallel and choice.name is None)
+        grammar = lark("\n".join(rules), parts)
         try:
-            return self._compiler.checked(lark("\n".join(rules), parts), _ALL, "tools")
+            self._compiler.check(grammar, _ALL, "tools")
         except GrammarError as error:
-            if not isinstance(error, SlowGrammar):  # find the tool that is at fault
-                for part, subject in dict(zip(each, subjects, strict=True)).items():
-                    self._compiler.checked(part, subject, "tools")
+            if not isinstance(error, SlowGrammar):
+                self._compiler.blame(dict(zip(each, subjects, strict=True)), "tools")
             raise
+        return grammar
 
     def _text_then_calls(self) -> list[str]:
         opening = re.escape(self._form.opening).replace("/", r"\/").replace(r"\<", "<")

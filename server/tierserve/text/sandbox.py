@@ -1,0 +1,171 @@
+"""Runs a stranger's template or grammar in another process, where limits on time and memory can really stop it.
+
+A thread cannot be stopped inside one long call of C or Rust. So a parent process loads what the jobs need, once, and
+forks a worker whenever none is idle, which takes about a millisecond. The kernel kills a worker whose time is up.
+This is no wall against an attacker's native code: the workers run as the server's user.
+"""
+
+import os
+import pickle
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Generic, NoReturn, TypeVar
+
+from tierserve.errors import TierserveError
+
+State = TypeVar("State")
+Result = TypeVar("Result")
+
+MOST_IDLE_WORKERS = 4
+# The parent forks, so it must have no other thread.
+ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+_MEMORY_IN_USE = Path("/proc/self/statm")
+
+
+class OverLimit(Exception):
+    """A job took more time or memory than its `limits` allowed."""
+
+
+@contextmanager
+def limits(seconds: float, memory: int) -> Iterator[None]:
+    """For use in a job. The seconds are CPU time, so that a busy machine refuses nothing. Only Linux bounds memory."""
+    usual, hard = resource.getrlimit(resource.RLIMIT_AS)
+    with suppress(OSError, ValueError):
+        in_use = int(_MEMORY_IN_USE.read_bytes().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (in_use + memory, hard))
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        resource.setrlimit(resource.RLIMIT_AS, (usual, hard))
+
+
+class Sandbox(Generic[State]):
+    """Starts on first use, and ends with this object or this process. Any thread may call it.
+
+    `load` and the jobs must pickle. A job gets what `load` gave.
+    """
+
+    def __init__(self, load: Callable[[], State]) -> None:
+        self._load = load
+        self._parent: _Parent | None = None
+        self._idle = list[Connection]()
+        self._starting = threading.Lock()
+
+    def run(self, job: Callable[[State], Result]) -> Result:
+        """Raises OverLimit, or whatever the job raised."""
+        worker = self._worker_with(pickle.dumps(job))
+        result: Result
+        try:
+            result, error = worker.recv()
+        except (EOFError, ConnectionError):
+            worker.close()
+            raise OverLimit from None
+        if len(self._idle) < MOST_IDLE_WORKERS:
+            self._idle.append(worker)
+        else:
+            worker.close()
+        if error:
+            raise error
+        return result
+
+    def _worker_with(self, job: bytes) -> Connection:
+        while True:
+            try:
+                worker = self._idle.pop()
+            except IndexError:
+                worker = self._new_worker()
+            with suppress(ConnectionError):  # it was killed while idle
+                worker.send_bytes(job)
+                return worker
+
+    def _new_worker(self) -> Connection:
+        with self._starting:
+            if self._parent:
+                with suppress(EOFError, ConnectionError):
+                    return self._parent.fork()
+            try:
+                self._parent = _Parent(self._load)
+                return self._parent.fork()
+            except (EOFError, OSError) as error:
+                message = "Cannot start a process for templates and grammars: allow more memory or processes."
+                raise TierserveError(message) from error
+
+
+class _Parent:
+    def __init__(self, load: Callable[[], object]) -> None:
+        self._link, theirs = socket.socketpair()
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,  # a crash would quote the request
+                pass_fds=[theirs.fileno()],
+                env=os.environ | ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,  # out of Ctrl+C's reach, as the server may still be draining
+            )
+        weakref.finalize(self, _stop, process, self._link)
+        assert process.stdin
+        with process.stdin:
+            pickle.dump(load, process.stdin)
+
+    def fork(self) -> Connection:
+        ours, theirs = socket.socketpair()
+        worker = Connection(ours.detach())
+        with theirs:
+            socket.send_fds(self._link, [b"\0"], [theirs.fileno()])
+        worker.recv_bytes()
+        return worker
+
+
+def _stop(process: subprocess.Popen[bytes], link: socket.socket) -> None:
+    link.close()
+    process.kill()
+    process.wait()
+
+
+def _fork_workers(link: socket.socket) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to all of a service's processes
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps the workers
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    state = pickle.load(sys.stdin.buffer)()
+    while descriptors := socket.recv_fds(link, 1, 1)[1]:
+        with Connection(descriptors[0]) as caller:
+            if os.fork() == 0:
+                link.close()
+                _work(caller, state)
+
+
+def _work(caller: Connection, state: object) -> NoReturn:
+    """Ends when the caller hangs up, or on a MemoryError."""
+    try:
+        caller.send_bytes(b"ready")
+        while True:
+            caller.send(_outcome(caller.recv_bytes(), state))
+    finally:
+        os._exit(0)
+
+
+def _outcome(job: bytes, state: object) -> tuple[object, Exception | None]:
+    try:
+        return pickle.loads(job)(state), None
+    except MemoryError:
+        raise
+    except Exception as error:
+        return None, error
+
+
+if __name__ == "__main__":
+    _fork_workers(socket.socket(fileno=int(sys.argv[1])))
