@@ -3,12 +3,14 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from tierserve_train.cli.data_options import add_data
+from tierserve_train.cli.data_options import add_data, reading
 from tierserve_train.cli.options import TOKENIZER_HELP, count
 
 
 def add_arguments(command: ArgumentParser) -> None:
-    add_data(command, required=True)
+    add_data(
+        command, summary="text or conversations: files, folders, patterns or Hugging Face data sets", required=True
+    )
     command.add_argument("--out", type=Path, required=True, metavar="DIR")
     command.add_argument("--tokenizer", help=f"{TOKENIZER_HELP} (default: train one)")
     command.add_argument("--vocab-size", type=count, help="default: shell-demo's for text, and 50432 for tar shards")
@@ -17,17 +19,27 @@ def add_arguments(command: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from tierserve.model.source import PAPER_VOCAB_SIZE, open_vocabulary
-    from tierserve_train.data.corpus import prepare
+    from tierserve_train.data.conversations import ChatCorpus
+    from tierserve_train.data.preparing import prepare
     from tierserve_train.data.shards import is_shard_source
+    from tierserve_train.data.sources import local_matches
     from tierserve_train.presets import DEFAULT, PRESETS
+    from tierserve_train.progress import say
 
-    usual = PAPER_VOCAB_SIZE if is_shard_source(args.data[0]) else PRESETS[DEFAULT]["model"]["vocab_size"]
-    prepared = prepare(
+    first = [*local_matches(args.data[0]), args.data[0]][0]
+    usual = PAPER_VOCAB_SIZE if is_shard_source(first) else PRESETS[DEFAULT]["model"]["vocab_size"]
+    corpus = prepare(
         args.data,
         args.out,
         open_vocabulary(args.tokenizer) if args.tokenizer else None,
         vocab_size=args.vocab_size or usual,
         seq_len=args.seq_len,
-        field=args.text_field or "text",
+        reading=reading(args),
     )
-    print(f"Wrote {len(prepared.ids):,} tokens to {args.out}, at {prepared.bytes_per_token:.2f} bytes of text each.")
+    wrote = f"Wrote {len(corpus.ids):,} tokens to {args.out}"
+    if isinstance(corpus, ChatCorpus):
+        print(f"{wrote}, in {len(corpus.bounds) - 1:,} sequences. {corpus.targets:,} are the assistant's.")
+    else:
+        if args.chat_template:
+            say("--chat-template was not used: it lays out conversations, and the data has none.")
+        print(f"{wrote}, at {corpus.bytes_per_token:.2f} bytes of text each.")

@@ -9,11 +9,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tierserve_train.data.text import DataError
-
-Ids = NDArray[np.int64]
+from tierserve_train.data.corpus import Ids
+from tierserve_train.data.errors import DataError
 
 PROMPT_END = 50300  # targets before the last of these are not trained on
 PADDING = 50400

@@ -1,114 +1,53 @@
-"""Streams documents out of plain text, JSON Lines and Parquet."""
+"""A corpus of text: one stream of documents, or the authors' packed sequences."""
 
-import bz2
-import gzip
-import importlib
-import io
-import json
-import lzma
-import re
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import IO, Any, NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
 
-from tierserve.errors import TierserveError
+import numpy as np
+from numpy.typing import NDArray
 
-PIECE_CHARACTERS = 2**16  # a plain file may be of any size, so it is read in pieces of about this many
-NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # bytes that were not UTF-8 arrive as surrogates
+from tierserve_train.data.corpus import HELD_OUT_SHARE, NO_TARGET, Corpus, Row, Rows
+from tierserve_train.data.errors import DataError
+from tierserve_train.data.shards import apply_markers
+from tierserve_train.data.shuffle import noise, shuffled
 
 
-class DataError(TierserveError):
-    """A corpus that cannot be read, or does not suit the model."""
+@dataclass(frozen=True, kw_only=True)
+class TextCorpus(Corpus):
+    ids: NDArray[Any]
+    row_length: int = 0  # of sequences that came packed; 0 for a stream of documents
+
+    def rows(self, seq_len: int) -> Rows:
+        if 0 < self.row_length <= seq_len:
+            limit = self.row_length - 1
+            raise DataError(f"The corpus is packed for a context of {limit}: set data.seq_len to at most that.")
+        return _Windows(self.ids, self.row_length, seq_len)
+
+    def split(self, tokens: int) -> tuple[Self, Self]:
+        unit = self.row_length or 1
+        cut = len(self.ids) - max(2, unit, min(tokens, len(self.ids) // HELD_OUT_SHARE) // unit * unit)
+        return replace(self, ids=self.ids[:cut]), replace(self, ids=self.ids[cut:])
 
 
-class Piece(NamedTuple):
-    text: str
-    ends_document: bool = True
+class _Windows(Rows):
+    def __init__(self, ids: NDArray[Any], row_length: int, seq_len: int) -> None:
+        self._ids, self._row_length, self._seq_len = ids, row_length, seq_len
+        self.count = len(ids) // row_length if row_length else (len(ids) - 1) // seq_len
 
+    def drawn(self, number: int, seed: int) -> Row:
+        """Every epoch visits each window once, in a new order and cut at new places."""
+        (epoch, index), row_length, seq_len = divmod(number, self.count), self._row_length, self._seq_len
+        window = shuffled(index, self.count, seed, epoch)
+        if row_length:
+            return self._at(window * row_length + noise(seed, epoch, window) % (row_length - seq_len))
+        return self._at(min(window * seq_len + noise(seed, epoch) % seq_len, len(self._ids) - 1 - seq_len))
 
-def _optional(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise DataError(f"Reading this file needs {module}: install tierserve[train].") from None
+    def in_order(self, tokens: int | None) -> Iterator[Callable[[], Row]]:
+        end = min(len(self._ids) - 1, tokens or len(self._ids))
+        return (partial(self._at, start) for start in range(0, end, self._row_length or self._seq_len))
 
-
-OPENERS: dict[str, Callable[[Path], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    # Unlike the zstandard package, Arrow notices when a file was cut short.
-    ".zst": lambda path: _optional("pyarrow").input_stream(path, compression="zstd"),
-}
-
-
-def read_text(paths: Sequence[Path], field: str) -> Iterator[Piece]:
-    """A file's name gives its format. A plain file is one document, and so is a record of the others."""
-    for path in paths:
-        try:
-            yield from _read_file(path, field)
-        except TierserveError:
-            raise
-        except Exception as error:  # each decompressor has errors of its own
-            raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
-
-
-def _read_file(path: Path, field: str) -> Iterator[Piece]:
-    opener = OPENERS.get(path.suffix.lower())
-    kind = (path.with_suffix("") if opener else path).suffix.lower()
-    if kind == ".parquet":
-        yield from _parquet(path, field)
-        return
-    with io.TextIOWrapper(opener(path) if opener else path.open("rb"), "utf-8-sig", "surrogateescape") as file:
-        yield from _json_lines(file, path, field) if kind in (".jsonl", ".ndjson", ".json") else _plain(file, path)
-
-
-def _plain(file: IO[str], path: Path) -> Iterator[Piece]:
-    line, empty = 1, True
-    while text := file.read(PIECE_CHARACTERS) + file.readline(PIECE_CHARACTERS):
-        if fault := NOT_TEXT.search(text):
-            line += text.count("\n", 0, fault.start())
-            raise DataError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
-        line, empty = line + text.count("\n"), False
-        yield Piece(text, ends_document=False)
-    if not empty:
-        yield Piece("")
-
-
-def _json_lines(file: IO[str], path: Path, field: str) -> Iterator[Piece]:
-    for number, line in enumerate(file, 1):
-        if not line.strip():
-            continue
-        place = f"{path}, line {number}"
-        if NOT_TEXT.search(line):
-            raise DataError(f"{place}: this is not UTF-8 text. Save the file as UTF-8.")
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", "nested too deeply")
-            raise DataError(f"{place}: not valid JSON ({reason}). Each line must hold one object.") from None
-        if not isinstance(record, dict):
-            raise DataError(f'{place}: each line must hold one object, such as {{"{field}": "..."}}.')
-        if field not in record:
-            raise DataError(f"{place}: there is no {field!r} among {list(record)[:10]}. Name one with --text-field.")
-        yield from _document(record[field], place, field)
-
-
-def _parquet(path: Path, field: str) -> Iterator[Piece]:
-    with _optional("pyarrow.parquet").ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-        if field not in (names := file.schema_arrow.names):
-            raise DataError(f"{path} has no column {field!r} among {names[:10]}. Name one with --text-field.")
-        values = (value for batch in file.iter_batches(256, columns=[field]) for value in batch[0].to_pylist())
-        for number, value in enumerate(values, 1):
-            yield from _document(value, f"{path}, row {number}", field)
-
-
-def _document(text: object, place: str, field: str) -> Iterator[Piece]:
-    if not isinstance(text, str):
-        raise DataError(f"{place}: {field!r} must be a string, not {text!r:.60}. Fix or remove the record.")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise DataError(f"{place}: {field!r} holds half of a surrogate pair. Fix or remove the record.") from None
-    if text:
-        yield Piece(text)
+    def _at(self, start: int) -> Row:
+        ids = self._ids[start : start + self._seq_len + 1].astype(np.int64)
+        return apply_markers(ids[:-1], ids[1:], NO_TARGET) if self._row_length else (ids[:-1], ids[1:])

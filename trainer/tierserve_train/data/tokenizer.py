@@ -6,16 +6,19 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from tierserve.model.model import Vocabulary
-from tierserve_train.data.text import DataError, read_text
+from tierserve_train.data.documents import Documents
+from tierserve_train.data.errors import DataError
 
 END_OF_TEXT = "<|endoftext|>"
 SAMPLE_CHARACTERS = 2**26  # enough for 50,000 merges, and it bounds the trainer's table of words
 
 # A pretrained model knows no roles: it reads the messages as the paragraphs of a document, and writes the next.
-CHAT_TEMPLATE = "{{ eos_token }}{% for message in messages %}{{ message['content'] | trim }}{{ '\\n' }}{% endfor %}"
+PARAGRAPHS_TEMPLATE = (
+    "{{ eos_token }}{% for message in messages %}{{ message['content'] | trim }}{{ '\\n' }}{% endfor %}"
+)
 
 
-def train_vocabulary(paths: Sequence[Path], field: str, size: int) -> Vocabulary:
+def train_vocabulary(paths: Sequence[Path], documents: Documents, size: int) -> Vocabulary:
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     if size <= len(alphabet):
         raise DataError(f"A new tokenizer needs a vocabulary of {len(alphabet) + 1} or more, not {size}.")
@@ -25,15 +28,21 @@ def train_vocabulary(paths: Sequence[Path], field: str, size: int) -> Vocabulary
     trainer = trainers.BpeTrainer(
         vocab_size=size, special_tokens=[END_OF_TEXT], initial_alphabet=alphabet, show_progress=False
     )
-    tokenizer.train_from_iterator(_sample(paths, field), trainer)
-    return Vocabulary(tokenizer, (0,), 0, CHAT_TEMPLATE, eos_token=END_OF_TEXT)
+    tokenizer.train_from_iterator(_sample(paths, documents), trainer)
+    return Vocabulary(tokenizer, (0,), 0, PARAGRAPHS_TEMPLATE, eos_token=END_OF_TEXT)
 
 
-def _sample(paths: Sequence[Path], field: str) -> Iterator[str]:
+def end_of_text(vocabulary: Vocabulary) -> int:
+    if not vocabulary.eos_ids:
+        raise DataError("The tokenizer has no end-of-text token: name one as eos_token in its tokenizer_config.json.")
+    return vocabulary.eos_ids[0]
+
+
+def _sample(paths: Sequence[Path], documents: Documents) -> Iterator[str]:
     """An equal share from the start of every file."""
     for path in paths:
         left = SAMPLE_CHARACTERS // len(paths)
-        for piece in read_text([path], field):
-            yield from piece.text.split(END_OF_TEXT)
-            if (left := left - len(piece.text)) <= 0:
+        for _, document in documents.read(path):
+            yield from document.text.split(END_OF_TEXT)
+            if (left := left - len(document.text)) <= 0:
                 break

@@ -1,0 +1,54 @@
+"""Finds the key or column that holds a record's text or conversation."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tierserve_train.data.errors import DataError
+
+TEXT, MESSAGES = "text", "messages"
+CHAT_COLUMNS = ("tools", "chat_template_kwargs")  # read beside a conversation, as in a request
+
+Record = tuple[str, str, Mapping[str, Any]]  # its place, the column to read, and its values
+
+
+@dataclass
+class Columns:
+    """Never guesses among other names: a model trained on the titles is found out only after training."""
+
+    named: str | None = None  # by --text-field
+    notes: dict[str, None] = field(default_factory=dict)  # what the user should hear, once each
+
+    def candidates(self, names: Sequence[str]) -> list[str]:
+        if self.named in names:
+            return [name for name in names if name == self.named]
+        wanted = (folded(self.named),) if self.named else (TEXT, MESSAGES)
+        return [name for name in names if folded(name) in wanted]
+
+    def choose(self, names: Sequence[str], place: str) -> str:
+        found = self.candidates(names)
+        if sorted(found) == [MESSAGES, TEXT]:  # such a file was read as text before there was chat tuning
+            self.notes["Reading the column 'text'. For the conversations beside it, give --text-field messages."] = None
+            return TEXT
+        if len(found) > 1:
+            fix = "Name one with --text-field" if len(set(found)) > 1 else "Rename one"
+            raise DataError(f"{place}: several columns may hold the text: {_listed(found)}. {fix}.")
+        if not found:
+            raise self.missing(names, place)
+        return found[0]
+
+    def missing(self, names: Sequence[str], place: str) -> DataError:
+        wanted = repr(self.named) if self.named else f"{TEXT!r} or {MESSAGES!r}"
+        return DataError(f"{place}: there is no column {wanted} among {_listed(names)}. Name one with --text-field.")
+
+
+Reader = Callable[[Path, Columns], Iterator[Record]]
+
+
+def folded(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _listed(names: Sequence[str]) -> str:
+    return "[" + ", ".join([repr(name[:40]) for name in names[:30]] + ["..."] * (len(names) > 30)) + "]"

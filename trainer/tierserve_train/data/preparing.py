@@ -1,0 +1,153 @@
+"""Tokenizes files into a prepared corpus, on every core and in constant memory."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tierserve.backends.threads import available_threads
+from tierserve.model.model import Vocabulary
+from tierserve_train import files
+from tierserve_train.data import workers
+from tierserve_train.data.chat import ChatTokenizer, chat_vocabulary
+from tierserve_train.data.corpus import Ids
+from tierserve_train.data.documents import Document, Documents, Piece
+from tierserve_train.data.errors import DataError
+from tierserve_train.data.shards import is_shard_source, read_shards
+from tierserve_train.data.sources import expand
+from tierserve_train.data.splits import Split
+from tierserve_train.data.store import Chunk, Prepared, is_corpus, open_corpus, write_corpus
+from tierserve_train.data.tokenizer import end_of_text, train_vocabulary
+from tierserve_train.progress import say
+
+CHARACTERS_AT_ONCE = 2**17  # for one worker; the tokenizer takes about 100 bytes of memory for each
+MIX_THEM = "Give each its share of a run with --weights, or prepare each by itself"
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How files become ids."""
+
+    field: str | None = None  # None looks for `text` and `messages`
+    chat_template: str | None = None  # takes the place of the vocabulary's
+    skip_unanswered: bool = False
+    workers: int | None = None
+
+    def documents(self) -> Documents:
+        return Documents(self.field, skip_unanswered=self.skip_unanswered)
+
+    def spread(self, make: Callable[[], Callable[[Item], Chunk]], tasks: Iterable[Item]) -> Iterator[Chunk]:
+        return workers.in_order(make, tasks, self.workers or available_threads())
+
+
+def prepare(
+    sources: Sequence[Path],
+    folder: Path,
+    vocabulary: Vocabulary | None,
+    *,
+    vocab_size: int,
+    seq_len: int,
+    reading: Reading,
+    split: Split = "train",
+) -> Prepared:
+    """Without a vocabulary it trains one of `vocab_size`."""
+    paths = expand(sources, split, say)
+    if prepared := next(filter(is_corpus, paths), None):
+        raise DataError(f"{prepared} is already prepared: give it to `run`, alone or beside other data.")
+    packed = {is_shard_source(path) for path in paths}
+    if len(packed) > 1:
+        raise DataError(f"Tar shards and text cannot share a corpus. {MIX_THEM}.")
+    with files.new_folder(folder) as scratch:
+        if packed.pop():
+            _prepare_shards(paths, scratch, vocabulary, reading, vocab_size, seq_len + 1)
+        else:
+            _prepare_documents(paths, scratch, vocabulary, reading, vocab_size)
+    return open_corpus(folder)
+
+
+def _prepare_shards(
+    paths: Sequence[Path], folder: Path, vocabulary: Vocabulary | None, reading: Reading, size: int, length: int
+) -> None:
+    if vocabulary is None:
+        raise DataError("Tar shards hold ids, not text: name their tokenizer with --tokenizer.")
+    groups = _groups(read_shards(paths, length, size), lambda row: 4 * len(row))
+    chunks = reading.spread(partial(_RowMeasurer, vocabulary), groups)
+    write_corpus(folder, chunks, vocabulary, max(size, vocabulary.size), row_length=length)
+
+
+def _prepare_documents(
+    paths: Sequence[Path], folder: Path, vocabulary: Vocabulary | None, reading: Reading, size: int
+) -> None:
+    # Every file's first record is read now, so that a wrong column in the last file is not found hours from now.
+    firsts = (first for path in paths for first in islice(reading.documents().read(path), 1))
+    kinds = {isinstance(document, Piece) for document in _of_one_kind(firsts)}
+    vocabulary, documents = vocabulary or train_vocabulary(paths, reading.documents(), size), reading.documents()
+    stream = _of_one_kind(chain.from_iterable(map(documents.read, paths)))
+    groups: Iterator[Any] = _groups(stream, lambda document: len(document.text) + 1)
+    if False in kinds:
+        vocabulary = chat_vocabulary(vocabulary, reading.chat_template)
+        chunks = reading.spread(partial(ChatTokenizer, vocabulary, datetime.now()), groups)
+    else:
+        opening = Chunk(np.array([vocabulary.start_id]), 0)
+        between = list(dict.fromkeys([end_of_text(vocabulary), vocabulary.start_id]))
+        chunks = chain([opening], reading.spread(partial(_TextTokenizer, vocabulary, between), groups))
+    try:
+        write_corpus(folder, chunks, vocabulary, vocabulary.size)
+    finally:  # they may be why the data holds no text
+        for note in documents.notes():
+            say(note)
+
+
+def _of_one_kind(documents: Iterable[tuple[str, Document]]) -> Iterator[Document]:
+    places = dict[bool, str]()
+    for place, document in documents:
+        places.setdefault(isinstance(document, Piece), place)
+        if len(places) > 1:
+            raise DataError(f"{places[True]} holds text, and {places[False]} a conversation. {MIX_THEM}.")
+        yield document
+
+
+def _groups(items: Iterable[Item], characters: Callable[[Item], int]) -> Iterator[list[Item]]:
+    group, held = [], 0
+    for item in items:
+        group.append(item)
+        if (held := held + characters(item)) >= CHARACTERS_AT_ONCE:
+            yield group
+            group, held = [], 0
+    if group:
+        yield group
+
+
+@dataclass(frozen=True)
+class _TextTokenizer:
+    """Every document lies between the id that the server starts one with and the id that it stops at."""
+
+    vocabulary: Vocabulary
+    between: list[int]
+
+    def __post_init__(self) -> None:
+        self.vocabulary.tokenizer.no_truncation()  # a tokenizer.json may ask for either
+        self.vocabulary.tokenizer.no_padding()
+
+    def __call__(self, pieces: Sequence[Piece]) -> Chunk:
+        texts, ids = [piece.text for piece in pieces], []
+        encodings = self.vocabulary.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        for piece, encoding in zip(pieces, encodings, strict=True):
+            ids += encoding.ids + self.between * piece.ends_document
+        return Chunk(np.array(ids, dtype=np.int64), sum(len(text.encode()) for text in texts))
+
+
+@dataclass(frozen=True)
+class _RowMeasurer:
+    vocabulary: Vocabulary
+
+    def __call__(self, rows: Sequence[Ids]) -> Chunk:
+        texts = self.vocabulary.tokenizer.decode_batch([row.tolist() for row in rows])
+        return Chunk(np.concatenate(rows), sum(len(text.encode()) for text in texts))
