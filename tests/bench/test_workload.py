@@ -95,7 +95,7 @@ def test_noisy_probes_never_give_a_negative_latency():
 
 def test_workloads_and_summaries_need_only_numpy():
     code = (
-        "import sys; sys.modules.update(dict.fromkeys(['aiohttp', 'orjson', 'matplotlib', 'tqdm', 'torch']));"
+        "import sys; sys.modules.update(dict.fromkeys(['httptools', 'orjson', 'matplotlib', 'tqdm', 'torch']));"
         "from tierserve.bench import idle, result, store, summary, trace, workload"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

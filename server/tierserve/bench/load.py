@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from math import inf
 from typing import Any
 
-import aiohttp
+import orjson
 
+from tierserve.bench.connections import Response
 from tierserve.bench.idle import IdleLatency, probe_sizes
 from tierserve.bench.result import Result
 from tierserve.bench.wire import Target, error_message, send
@@ -28,13 +29,13 @@ async def replay(
     """
 
     async def timed(call: Call, start: float) -> Result:
-        result = await send(session, target, call, start, due=start + call.arrival)
+        result = await send(connections, target, call, start, due=start + call.arrival)
         watch(result)
         return result
 
     tasks = []
     in_flight: set[asyncio.Task[Result]] = set()
-    async with target.session() as session, asyncio.TaskGroup() as group:
+    async with target.connections() as connections, asyncio.TaskGroup() as group:
         start = time.monotonic()
         for call in calls:
             if in_flight and longest_gap < inf:
@@ -60,11 +61,11 @@ async def saturate(
 
     async def client() -> None:
         while time.monotonic() - start < seconds and (call := next(pending, None)):
-            result = await send(session, target, call, start)
+            result = await send(connections, target, call, start)
             results.append(result)
             watch(result)
 
-    async with target.session() as session, asyncio.TaskGroup() as group:
+    async with target.connections() as connections, asyncio.TaskGroup() as group:
         start = time.monotonic()
         for _ in range(concurrency):
             group.create_task(client())
@@ -96,12 +97,16 @@ async def tier_names(target: Target) -> list[str]:
 
 
 async def _listing(target: Target, route: str, key: str) -> list[dict[str, Any]]:
+    response = Response()
     try:
-        async with target.session() as session, session.get(target.route(route)) as response:
-            if response.status in (401, 403):
-                raise TierserveError(f"{target.url} refused: {error_message(await response.read())} Check --api-key.")
-            return list((await response.json())[key]) if response.ok else []
-    except (aiohttp.ContentTypeError, KeyError, TypeError):
+        async with target.connections() as connections, asyncio.timeout(target.timeout):
+            await connections.request(target.route(route), None, response)
+    except OSError as error:
+        cause = str(error) or type(error).__name__
+        raise TierserveError(f"No answer from {target.url} ({cause}). Start the server, or check --url.") from None
+    if response.status in (401, 403):
+        raise TierserveError(f"{target.url} refused: {error_message(bytes(response.body))} Check --api-key.")
+    try:
+        return list(orjson.loads(response.body)[key]) if response.status == 200 else []
+    except (ValueError, KeyError, TypeError):
         return []
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise TierserveError(f"No answer from {target.url} ({error}). Start the server, or check --url.") from None

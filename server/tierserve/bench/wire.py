@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import aiohttp
 import orjson
 
+from tierserve.bench.connections import Connections, Response
 from tierserve.bench.result import Result, Status
 from tierserve.bench.workload import Call
 
@@ -31,12 +31,16 @@ class Target:
     def route(self, path: str) -> str:
         return f"{self.url.rstrip('/').removesuffix('/v1')}/v1/{path}"
 
-    def session(self) -> aiohttp.ClientSession:
+    def connections(self) -> Connections:
+        return Connections(self.url, self.api_key)
+
+    def session(self) -> Any:
+        """For benchmarks/production/soak.py, which has aiohttp from the development install."""
+        import aiohttp
+
         return aiohttp.ClientSession(
-            # No limit, or calls would queue here. Idle connections go before uvicorn's five seconds close them.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
             headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else None,
-            cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=self.timeout),
         )
 
@@ -58,27 +62,29 @@ def request_body(target: Target, call: Call) -> dict[str, Any]:
     return {name: value for name, value in body.items() if value is not None}
 
 
-async def send(session: aiohttp.ClientSession, target: Target, call: Call, start: float, due: float = 0.0) -> Result:
+async def send(connections: Connections, target: Target, call: Call, start: float, due: float = 0.0) -> Result:
     """Never raises for what the server does. `start` is when the run began, and `due` when this call should go."""
     url = target.route("chat/completions" if target.prompt_as == "chat" else "completions")
     body = orjson.dumps(request_body(target, call))
     reply = _Reply(target.keep_text)
+    response = Response(on_stream=reply.feed)
     status: Status
     sent = time.monotonic()
     patience = asyncio.timeout(call.abandon_after)
     try:
-        async with patience, session.post(url, data=body, headers={"Content-Type": "application/json"}) as response:
-            await reply.read(response)
+        async with patience, asyncio.timeout(target.timeout):
+            await connections.request(url, body, response)
+        reply.finish(response)
     except TimeoutError:
         reply.error = "" if patience.expired() else f"no answer within {target.timeout:g} s"
-    except aiohttp.ClientError as error:
+    except OSError as error:
         reply.error = str(error) or type(error).__name__
     except (ValueError, KeyError, TypeError, AttributeError):
         reply.error = "the reply is not an OpenAI completion"
     latency = time.monotonic() - sent
     if patience.expired():
         status = "abandoned"
-    elif reply.http_status == 429:
+    elif response.status == 429:
         status = "rejected"
     else:
         status = "failed" if reply.error else "ok"
@@ -97,7 +103,7 @@ async def send(session: aiohttp.ClientSession, target: Target, call: Call, start
         cached_tokens=(reply.usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
         predicted_ms=reply.predicted_ms,
         needed_ms=reply.needed_ms,
-        http_status=reply.http_status,
+        http_status=response.status,
         error=reply.error,
     )
 
@@ -108,7 +114,7 @@ class _Reply:
     def __init__(self, keep_text: bool) -> None:
         self.keep_text = keep_text
         self.text = ""
-        self.http_status: int | None = None
+        self._partial_line = b""
         self.first_token_at: float | None = None
         self.chunks = 0  # from the first token on: a stand-in for servers that send no usage
         self.finished = False
@@ -119,23 +125,19 @@ class _Reply:
         self.needed_ms: float | None = None
         self.error = ""
 
-    async def read(self, response: aiohttp.ClientResponse) -> None:
-        self.http_status = response.status
+    def feed(self, block: bytes) -> None:
+        *lines, self._partial_line = (self._partial_line + block).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:"):
+                self._event(line[5:].strip())
+
+    def finish(self, response: Response) -> None:
         if response.status != 200:
-            body = await response.read()
-            self.error = f"HTTP {response.status}: {error_message(body)}"
+            self.error = _http_error(response)
             with suppress(ValueError, KeyError, TypeError):
-                self.needed_ms = float(orjson.loads(body)["error"]["needed_ms"])
-            return
-        if response.content_type == "text/event-stream":
-            rest = b""
-            async for block in response.content.iter_any():
-                *lines, rest = (rest + block).split(b"\n")
-                for line in lines:
-                    if line.startswith(b"data:"):
-                        self._event(line[5:].strip())
-        else:
-            self._message(await response.read())
+                self.needed_ms = float(orjson.loads(response.body)["error"]["needed_ms"])
+        elif not response.streamed:
+            self._message(bytes(response.body))
         if not (self.finished or self.error):
             self.error = "the reply ended before the answer did"
 
@@ -168,6 +170,13 @@ class _Reply:
                 for segment in routing["segments"]:
                     self.tier_tokens[segment["tier"]] = self.tier_tokens.get(segment["tier"], 0) + segment["tokens"]
         return wrote
+
+
+def _http_error(response: Response) -> str:
+    """A redirect is not followed, as its time would count as the server's."""
+    if moved := response.headers.get(b"location"):
+        return f"HTTP {response.status}: it has moved to {moved.decode(errors='replace')}. Change --url to match."
+    return f"HTTP {response.status}: {error_message(bytes(response.body))}"
 
 
 def error_message(body: bytes) -> str:

@@ -35,7 +35,8 @@ def _field(text: str) -> tuple[str, Any]:
 
 
 def _url(text: str) -> str:
-    if urlsplit(text).scheme not in ("http", "https") or not urlsplit(text).hostname:
+    parts = urlsplit(text)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:  # a bad port raises
         raise argparse.ArgumentTypeError(f"must look like http://HOST:PORT, not {text}")
     return text
 
