@@ -1,0 +1,1 @@
+from tests.deploy.conftest import program, run  # noqa: F401
