@@ -4,7 +4,8 @@ import json
 import pytest
 
 from benchmarks import harness
-from tests.serving import SHELL
+from tests.serving import SHELL, wait_for
+from tests.text.runaways import has_ended
 from tierserve.bench.store import load_runs
 from tierserve.cli import bench
 from tierserve.errors import TierserveError
@@ -21,7 +22,7 @@ def server():
     with harness.serve(SHELL, "--threads", 1, "--no-calibrate", "--api-key", "sesame") as server:
         yield server
         tree = [server.process, *server.process.children()]
-    assert not any(process.is_running() and process.status() != "zombie" for process in tree)
+    wait_for(lambda: all(map(has_ended, tree)), 10)
 
 
 def test_a_sweep_of_a_trace_is_saved_and_plotted(server, tmp_path, capsys):

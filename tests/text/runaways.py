@@ -31,3 +31,10 @@ def memory_cap(gigabytes=2):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_AS, (usual, hard))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -13,7 +13,7 @@ import pytest
 from tests.folders import CHATML
 from tests.serving import wait_for
 from tests.text.families import VOCAB_SIZE, speaker
-from tests.text.runaways import memory_cap, own_pid, slow_schema, spin
+from tests.text.runaways import has_ended, memory_cap, own_pid, slow_schema, spin
 from tierserve.engine.grammar import GrammarError
 from tierserve.errors import InvalidRequest, TierserveError
 from tierserve.model.model import Vocabulary
@@ -161,13 +161,19 @@ def test_nothing_is_left_of_a_server_that_is_killed():
     wait_for(lambda: all(map(has_ended, children)))
 
 
+def test_a_forked_process_renders_in_workers_of_its_own():
+    script = """if True:
+        import os
+        from datetime import datetime
+        from tierserve.text.jinja import render_template
+        render_template("", {}, datetime.now())
+        child = os.fork()
+        for text in (f"{child} {index}" for index in range(200)):
+            assert render_template("{{ text }}", {"text": text}, datetime.now()) == text
+        assert not (child and os.waitpid(child, 0)[1])"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_a_sandbox_that_cannot_start_does_not_blame_the_request():
     with pytest.raises(TierserveError, match="Cannot start"):
         Sandbox(sys.exit).run(bool)
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
