@@ -2,4 +2,6 @@
 
 from importlib.util import find_spec
 
-collect_ignore_glob = [] if find_spec("triton") else ["test_*.py"]  # it is built for Linux only
+from tests.skips import in_ci
+
+collect_ignore_glob = [] if find_spec("triton") or in_ci() else ["test_*.py"]  # it is built for Linux only

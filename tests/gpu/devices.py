@@ -1,8 +1,10 @@
 import pytest
 import torch
 
+from tests.skips import NO_GPU
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason=NO_GPU)
 
 
 def on_gpu(*values):

@@ -8,7 +8,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.skipif(not shutil.which("cmake") and not os.environ.get("CI"), reason="needs cmake")
+@pytest.mark.skipif(not shutil.which("cmake"), reason="needs cmake")
 def test_with_no_compiler_the_build_warns_and_succeeds(tmp_path):
     def cmake(*arguments):
         env = os.environ | {"CXX": str(tmp_path / "missing")}
