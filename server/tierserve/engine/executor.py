@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tierserve.backends.base import Backends
 from tierserve.backends.batch import Batch, Draws
-from tierserve.backends.sampling import KEY_STEP, noise_keys
+from tierserve.backends.sampling import KEY_STEP, NOT_FINITE, noise_keys
 from tierserve.engine.logit_processing import Editor
 from tierserve.engine.scoring import Output, Scoring
 from tierserve.model.ladder import Ladder
@@ -101,7 +101,8 @@ class Executor:
         stops, flights = [sequence.request.stop_ids for sequence in flight.step.sequences], [flight]
         flight.batch.carried[:] = np.arange(len(stops))
         while len(flights) <= most and not interrupted():
-            if len(flights) > ahead and any(map(contains, stops, self.collect(flights[-1 - ahead]).ids)):
+            ids = self.collect(flights[-1 - ahead]).ids if len(flights) > ahead else []
+            if NOT_FINITE in ids or any(map(contains, stops, ids)):
                 break
             flights.append(self._again(flights[-1]))
         return flights[1:]

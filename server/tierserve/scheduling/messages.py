@@ -120,6 +120,7 @@ class Ending(NamedTuple):
     reason: EndReason
     tier: int
     message: str = ""
+    not_finite: bool = False  # the error is that its logits held NaN or infinity
 
 
 class Load(NamedTuple):

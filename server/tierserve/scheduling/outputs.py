@@ -31,7 +31,14 @@ class Outputs:
         if request.budget.on_miss == "truncate":
             self.truncating.add(sequence)
 
-    def end(self, sequence: Sequence, reason: EndReason, message: str = "", tier: int | None = None) -> None:
+    def end(
+        self,
+        sequence: Sequence,
+        reason: EndReason,
+        message: str = "",
+        tier: int | None = None,
+        not_finite: bool = False,
+    ) -> None:
         if not sequence.ended:
             sequence.ended, request = True, sequence.request
             tier = int(self._table.tier[sequence.slot]) if tier is None else tier
@@ -40,7 +47,7 @@ class Outputs:
             self._table.free_slot(sequence.slot)
             self.truncating.discard(sequence)
             self.foreground -= request.priority <= 0
-            self.report.endings.append(Ending(request.id, reason, tier, message))
+            self.report.endings.append(Ending(request.id, reason, tier, message, not_finite))
 
     def launched(self, step: Step, now: float) -> bool:
         """Advances the sequences before their samples are known. Says if another step can be planned so."""
@@ -88,7 +95,7 @@ class Outputs:
     def _add_drafts(self, step: Step, results: Results) -> None:
         for sequence, token in zip(compress(step.sequences, step.runs.sampled), results.ids, strict=True):
             if not sequence.ended:
-                sequence.tokens.append(token)
+                sequence.tokens.append(max(token, 0))  # a drafter's failure is only a bad guess
                 self._table.drafted[sequence.slot] += 1
 
     def _record_mixed(self, step: Step, results: Results, now: float) -> None:
@@ -97,6 +104,8 @@ class Outputs:
         tiers, firsts = runs.tiers.tolist(), ((runs.scored + runs.sampled).cumsum() - runs.sampled).tolist()
         for run in ((runs.starts < self._table.prompt[runs.slots]) | (runs.sampled > 1)).nonzero()[0].tolist():
             sequence, first, scored = step.sequences[run], firsts[run], int(runs.scored[run])
+            if scored and min(results.ids[first - scored : first]) < 0:
+                self._fail_not_finite(sequence, tiers[run])
             if not (sequence.ended or sequence.announced):
                 sequence.prompt_scores += [results.scores[index] for index in range(first - scored, first)]
                 self._table.unscored[sequence.slot] += scored
@@ -122,6 +131,9 @@ class Outputs:
             if sequence.ended:
                 continue
             request, tokens, token = sequence.request, sequence.tokens, ids[output]
+            if token < 0:
+                self._fail_not_finite(sequence, tier)
+                continue
             tokens.append(token)
             report(new(Token, (request.id, token, tier, tier < sequence.degraded_below, score(output), sequence.cut)))
             if token in request.stop_ids or len(tokens) - sequence.prompt_length == request.max_tokens:
@@ -132,6 +144,11 @@ class Outputs:
         if stopped or (request.unlimited and request.stop_ids):  # `max_tokens` hides how long it would have been
             self._state.traffic.answered(len(sequence.tokens) - sequence.prompt_length)
         self.end(sequence, "stop" if stopped else "length", tier=tier)
+
+    def _fail_not_finite(self, sequence: Sequence, tier: int) -> None:
+        name = self._state.lineup.tiers[tier].name
+        message = f"The logits of tier {name} are not finite for this text. Try another tier, or more bits in --dtype."
+        self.end(sequence, "error", message, tier, not_finite=True)
 
     def _check_drafts(self, sequence: Sequence, tier: int, results: Results, first: int) -> None:
         """Keeps the served tier's samples, up to and including the first that differs from its draft."""

@@ -37,7 +37,7 @@ class Step:
 class Results(NamedTuple):
     """By output: the runs' scored and sampled rows, in order."""
 
-    ids: list[int]
+    ids: list[int]  # negative where the logits were not finite
     scores: dict[int, Score]
     faults: dict[Sequence, str]
     divergences: list[tuple[int, int, float]]
