@@ -1,0 +1,57 @@
+"""Which of a run's weights are published."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from tierserve.errors import TierserveError
+from tierserve.model.files import SPEC_FILE
+from tierserve.model.model import Model
+from tierserve.model.source import open_checkpoint, open_model
+from tierserve_train.runs import checkpoints
+from tierserve_train.runs.checkpoints import Checkpoint
+from tierserve_train.runs.trained import open_trained
+
+LAST = "last"
+
+
+class Choice(NamedTuple):
+    model: Model
+    checkpoint: Checkpoint | None
+    account: str  # tells the user what was taken, and what else there is
+
+
+def choose(source: str | None, step: int | str | None, tokenizer: str | None) -> Choice:
+    """Without a `step`, a run stands for the model that it serves, and only if it has none for its last checkpoint.
+
+    The two differ while a run is being extended: the checkpoint is then from before a decay, and often the worse.
+    """
+    run = Path(source).expanduser() if source else None
+    saved = checkpoints.saved(run) if run else []
+    if not (run and saved):
+        if step is not None:
+            raise TierserveError(f"--step chooses among a run's checkpoints, and {source} has none: leave it out.")
+        model, checkpoint = open_trained(source, tokenizer)
+        return Choice(model, checkpoint, f"Taking {_named(checkpoint) if checkpoint else model.name}.")
+
+    steps = ", ".join(str(each.step) for each in saved)
+    if step is None and (run / SPEC_FILE).exists():
+        spec = open_checkpoint(str(run)).spec  # its validation losses tell one step from another
+        found = next((each for each in reversed(saved) if _is_final(each) and each.spec == spec), None)
+    else:
+        found = next((each for each in reversed(saved) if step in (None, LAST, each.step)), None)
+        if found is None:
+            raise TierserveError(f"{run} has no checkpoint of step {step}: give --step one of {steps}, or {LAST}.")
+    model = open_trained(str(found.folder), tokenizer)[0] if found else open_model(str(run), tokenizer=tokenizer)
+    account = f"Taking {_named(found) if found else f'the finished model in {run}, from before it was extended'}."
+    if step is None and found is not saved[-1]:
+        account += f" The run has since reached {_named(saved[-1])}."
+    return Choice(model, found, f"{account} --step takes any of {steps}." if step is None else account)
+
+
+def _is_final(checkpoint: Checkpoint) -> bool:
+    return checkpoint.step == checkpoint.config.schedule.steps
+
+
+def _named(checkpoint: Checkpoint) -> str:
+    state = "finished" if _is_final(checkpoint) else "unfinished"
+    return f"step {checkpoint.step} of {checkpoint.config.schedule.steps} ({state})"
