@@ -143,6 +143,7 @@ def test_every_format_gives_the_same_conversation(tmp_path, name):
 THINKS_ONLY_WHEN_ASKED = CHATML + "{{ '<think>' * add_generation_prompt }}"
 FAULTS = [
     (lines(talk("Anyone?")), None, r"line 2: the conversation has no assistant turn.*--skip-unanswered"),
+    (lines(talk("Anyone?", None)), None, r"line 2: the conversation has no assistant turn"),
     (lines([]), None, r"line 2: the conversation has no assistant turn"),
     (lines([{"role": "robot", "content": "a"}]), None, r"line 2, message 1: its 'role' must be .*'robot'"),
     (lines([MESSAGES[0], {"role": "assistant", "text": "a"}]), None, r"line 2, message 2: it has no 'content'"),
@@ -164,9 +165,10 @@ def test_a_bad_conversation_is_named(tmp_path, second, template, message):
 
 
 def test_workers_skip_count_and_name_as_one_process_does(tmp_path, monkeypatch, capsys):
-    content = lines(*[talk("a" * number, "b") for number in range(30)], talk("Anyone?"))
+    content = lines(*[talk("a" * number, "b") for number in range(30)], talk("Anyone?"), talk(None, "b"))
     alone = prepared(tmp_path, "a.jsonl", content, skip_unanswered=True)
-    assert "Skipped 1 record with no assistant turn, the first in" in capsys.readouterr().err
+    told = capsys.readouterr().err
+    assert "Skipped 1 conversation with no assistant turn" in told and "Skipped 1 record with a null" in told
     monkeypatch.setattr(preparing, "CHARACTERS_AT_ONCE", 20)
     (again := tmp_path / "again").mkdir()
     with pytest.raises(TierserveError, match=r"a.jsonl, line 31: .*no earlier tool call"):

@@ -122,8 +122,15 @@ NULLS = {
 @pytest.mark.parametrize("name", NULLS)
 def test_null_texts_are_skipped_and_counted(tmp_path, capsys, name):
     assert prepared(tmp_path, name, NULLS[name][0]).ids.tolist() == stream("a")
-    told = f"Skipped 2 records with a null or empty text, the first in {tmp_path / name}, {NULLS[name][1]}.\n"
+    told = f"Skipped 2 records with a null or empty text (first: {tmp_path / name}, {NULLS[name][1]}).\n"
     assert capsys.readouterr().err == told
+
+
+def test_empty_files_among_others_are_counted(corpus, tmp_path, capsys):
+    for name, content in {"a.txt": "", "b.csv": "id,text\n", "c.json": "[]", "d.jsonl": "\n"}.items():
+        (tmp_path / name).write_text(content)
+    command("prepare", "--data", corpus, tmp_path, "--tokenizer", GOLDEN / "shell", "--out", tmp_path / "out")
+    assert f"Skipped 4 empty files (first: {tmp_path / 'a.txt'})." in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("field", "text"), [("text", "a"), ("Text", "b"), ("BODY", "c")])

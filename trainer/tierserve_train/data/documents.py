@@ -25,6 +25,10 @@ READERS: dict[str, Reader] = {
     ".feather": read_arrow,
 }
 
+EMPTY_FILE = "empty file{s}"
+NULL_TEXT = "record{s} with a null or empty text"
+UNANSWERED = "conversation{s} with no assistant turn"
+
 
 class Piece(NamedTuple):
     text: str
@@ -44,43 +48,47 @@ class Documents:
 
     def read(self, path: Path) -> Iterator[tuple[str, Document]]:
         """Each with its place. A file's name gives its format. A plain file is one document, and so is a record."""
+        empty = True
         try:
             if reader := READERS.get(kind(path)):
                 for place, column, record in reader(path, self._columns):
+                    empty = False
                     if document := self._document(place, column, record):
                         yield place, document
             else:
-                text = ""
                 for text in pieces(path):
+                    empty = False
                     yield str(path), Piece(text, ends_document=False)
-                if text:
+                if not empty:
                     yield str(path), Piece("")
         except TierserveError:
             raise
         except Exception as error:  # each decompressor has errors of its own
             raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+        if empty:
+            self._skip(EMPTY_FILE, str(path))
 
     def notes(self) -> list[str]:
         return [*self._columns.notes] + [
-            f"Skipped {count:,} record{'s' * (count > 1)} with {reason}, the first in {self._first_skipped[reason]}."
-            for reason, count in self._skipped.items()
+            f"Skipped {count:,} {what.format(s='s' * (count > 1))} (first: {self._first_skipped[what]})."
+            for what, count in self._skipped.items()
         ]
 
     def _document(self, place: str, column: str, record: Mapping[str, Any]) -> Document | None:
         value = record[column]
         if value is None or value == "" or value != value:  # pandas leaves NaN for a missing text
-            self._skip("a null or empty text", place)
+            self._skip(NULL_TEXT, place)
             return None
         if isinstance(value, list) or folded(column) == MESSAGES:
             conversation = read_conversation(place, column, record)
-            if conversation.answers:
+            if conversation and conversation.answers:
                 return conversation
-            if not self._skip_unanswered:
+            if conversation and not self._skip_unanswered:
                 raise DataError(
                     f"{place}: the conversation has no assistant turn to learn from. "
                     "Add the answer, or leave such conversations out with --skip-unanswered."
                 )
-            self._skip("no assistant turn", place)
+            self._skip(UNANSWERED if conversation else NULL_TEXT, place)
             return None
         if not isinstance(value, str):
             fix = "Fix the record, or name another column with --text-field"
@@ -91,6 +99,6 @@ class Documents:
             raise DataError(f"{place}: {column!r} holds half of a surrogate pair. Fix or remove the record.") from None
         return Piece(value)
 
-    def _skip(self, reason: str, place: str) -> None:
-        self._skipped[reason] += 1
-        self._first_skipped.setdefault(reason, place)
+    def _skip(self, what: str, place: str) -> None:
+        self._skipped[what] += 1
+        self._first_skipped.setdefault(what, place)

@@ -28,7 +28,8 @@ class _Malformed(Exception):
     pass
 
 
-def read_conversation(place: str, column: str, record: Mapping[str, Any]) -> Conversation:
+def read_conversation(place: str, column: str, record: Mapping[str, Any]) -> Conversation | None:
+    """None if a prompt's text is null."""
     where = place
     try:
         messages, tools = _parsed(record[column], list, column), _parsed(record.get("tools"), list, "tools")
@@ -37,7 +38,9 @@ def read_conversation(place: str, column: str, record: Mapping[str, Any]) -> Con
         offered, turns, answers = list(map(_tool, tools)), [], []
         for index, message in enumerate(messages):
             where = f"{place}, message {index + 1}"
-            turns.append(turn := _turn(message))
+            if not (turn := _turn(message)):
+                return None
+            turns.append(turn)
             # An opening greeting answers no prompt, and an empty turn would teach the model to say nothing.
             is_answer = turn["role"] == "assistant" and index and (turn["content"].strip() or "tool_calls" in turn)
             if is_answer and _weight(message):
@@ -77,7 +80,7 @@ def _string(fields: Mapping[str, Any], *names: str) -> str:
     return value
 
 
-def _turn(given: object) -> dict[str, Any]:
+def _turn(given: Any) -> dict[str, Any] | None:
     message = _fields(given, '{"role": "user", "content": "..."}')
     stated = _string(message, "role", "from")
     if not (role := ROLES.get(stated.strip().lower())):
@@ -87,8 +90,10 @@ def _turn(given: object) -> dict[str, Any]:
     calls = list(map(_call, _parsed(message.get("tool_calls"), list, "tool_calls")))
     if "function_call" in message or (calls and role != "assistant"):
         raise _Malformed("a call belongs in the 'tool_calls' of an assistant's message")
-    if not (calls or "content" in message or "value" in message):
+    if not (calls or "content" in given or "value" in given):
         raise _Malformed("it has no 'content'")
+    if role != "assistant" and not ("content" in message or "value" in message):
+        return None
     optional = {
         "name": _string(message, "name"),
         "reasoning_content": _string(message, "reasoning_content", "reasoning", "thinking"),

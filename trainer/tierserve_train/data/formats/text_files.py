@@ -57,5 +57,6 @@ def _open(path: Path) -> IO[str]:
 def _checked(text: str, path: Path, first_line: int) -> str:
     if ("\0" in text or not text.isascii()) and (fault := NOT_TEXT.search(text)):
         line = first_line + text.count("\n", 0, fault.start())
-        raise DataError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+        fix = "It has a NUL character: remove that, or save" if fault[0] == "\0" else "Save"
+        raise DataError(f"{path}, line {line}: this is not UTF-8 text. {fix} the file as UTF-8.")
     return text
