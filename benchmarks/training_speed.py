@@ -19,11 +19,10 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.roofline import measure_roofline
 from tierserve.model.config import parse_spec
-from tierserve.model.layout import tier_parameters
 from tierserve.model.module import StairLinear
 from tierserve.model.presets import PRESETS
-from tierserve.model.spec import Spec
 from tierserve_train.config import Config, Data, System
+from tierserve_train.learning.flops import product_flops, token_flops
 from tierserve_train.learning.learner import Learner
 from tierserve_train.learning.losses import working_dtype
 from tierserve_train.learning.world import World
@@ -53,23 +52,13 @@ WAYS: dict[str, Callable[[Learner], None]] = {
 }
 
 
-def useful_operations(spec: Spec) -> float:
-    """For one token of a joint step: six for each weight that multiplies it, and causal attention."""
-    top = spec.tiers[-1]
-    trunk = tier_parameters(spec, top) - 2 * spec.vocab_size * top.width
-    readouts = sum(spec.vocab_size * tier.width for tier in spec.tiers)
-    return 6 * (trunk + readouts + spec.n_layers * spec.seq_len * top.width)
-
-
 def peak_operations(world: World) -> float:
     """The cores' multiply-add rate where it can be measured, and otherwise that of a large matrix product."""
     if world.device.type == "cpu":
         peaks = measure_roofline(torch.get_num_threads()).operations_per_second
         if peak := peaks.get(str(world.dtype).removeprefix("torch.")):
             return peak
-    side = 8192 if world.device.type == "cuda" else 2048
-    x = torch.randn(side, side, device=world.device, dtype=world.dtype)
-    return 2 * side**3 / min(_seconds(lambda: float((x @ x)[0, 0])) for _ in range(5))
+    return product_flops(world.device, world.dtype)
 
 
 def peak_memory(learner: Learner, step: Callable[[], object]) -> int:
@@ -126,7 +115,7 @@ def main() -> None:
             name,
             f"{speed:,.0f}",
             f"{speeds[JOINT] / speed:.2f}",
-            f"{speed * useful_operations(spec) / peak:.0%}",
+            f"{speed * token_flops(spec, spec.trained, args.seq_len) / peak:.0%}",
             f"{memory[name] / 1e6:,.0f} MB",
         )
         for name, speed in speeds.items()

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import shutil
 
 import pytest
@@ -11,20 +10,24 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.model.support import edit_json
 from tests.serving import serving
-from tests.train.training import GOLDEN, assert_same_weights, command, refusal, stories, weights, write_jsonl
-from tierserve.model.config import parse_spec
-from tierserve.model.export import write_model
+from tests.train.training import (
+    GOLDEN,
+    SHORT,
+    assert_same_weights,
+    command,
+    evaluated,
+    refusal,
+    stories,
+    weights,
+    write_jsonl,
+)
 from tierserve.model.module import Supernet
 from tierserve.model.source import open_model
-from tierserve.model.synthetic import random_model
 from tierserve_train.learning.learner import Learner
 from tierserve_train.presets import PRESETS
 from tierserve_train.recipes import build_config
 from tierserve_train.runs.monitor import read_metrics
 from tierserve_train.scoring import ensembles
-
-SHORT = ("--steps", 3, "--device", "cpu", "--set=data.seq_len=16", "--set=data.batch_size=2")
-SHORT += ("--set=system.tensorboard=false", "--set=data.valid_tokens=32")
 
 
 def logits(folder, ids):
@@ -32,12 +35,6 @@ def logits(folder, ids):
     module = Supernet(model.spec)
     module.load_state_dict(dict(model.weights))
     return {tier.name: module(ids, tier).detach() for tier in model.spec.tiers}
-
-
-def evaluated(capsys, *arguments):
-    capsys.readouterr()
-    command("eval", *arguments, "--json", "--device", "cpu")
-    return json.loads(capsys.readouterr().out)
 
 
 def test_a_run_learns_and_serves_as_it_is(trained):
@@ -91,42 +88,6 @@ def test_prepared_data_trains_to_the_same_weights(run, trained, corpus, tmp_path
     command("prepare", "--data", corpus, "--vocab-size", 300, "--out", tmp_path / "tokens")
     command(*run, "--data", tmp_path / "tokens", "--steps", 40, "--out", tmp_path / "run")
     assert_same_weights(tmp_path / "run", trained)
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        "shell",
-        "stairformer",
-        "standalone",
-        {"supported": [2], "trunk_norm": "block", "readout": "shared", "separate_terminal_norms": False},
-        {"supported": [1, 2, 4], "trained": [2, 4], "readout": "shared", "readout_scaling": "multiplier"},
-        {"supported": [1, 2], "terminal_norm": "trunk", "width_router": True},
-    ],
-    ids=str,
-)
-def test_growing_leaves_the_old_tiers_bit_identical(corpus, tmp_path, model):
-    source = GOLDEN / model if isinstance(model, str) else tmp_path / "source"
-    if isinstance(model, dict):
-        shape = {"vocab_size": 272, "seq_len": 16, "n_layers": 1, "base_width": 8, "head_dim": 8, "ffn_hidden": 8}
-        write_model(random_model(parse_spec(shape | model)), source)
-    command("grow", source, "--data", corpus, "--out", tmp_path / "grown", *SHORT, "--set=optim.weight_decay=1")
-    ids = torch.arange(32).view(2, 16)
-    before, after = logits(source, ids), logits(tmp_path / "grown", ids)
-    top = open_model(str(tmp_path / "grown")).spec.tiers[-1]
-    assert list(after) == [*before, f"width_{top.width}"]
-    assert all(torch.equal(after[name], before[name]) for name in before)
-
-
-def test_a_grown_shell_learns_in_every_new_tensor(trained, corpus, tmp_path):
-    for out, lr in (("start", 1e-20), ("end", 0.004)):
-        command("grow", trained, "--data", corpus, "--out", tmp_path / out, *SHORT, f"--set=optim.lr={lr}", "--size", 6)
-    start, end = weights(tmp_path / "start"), weights(tmp_path / "end")
-    frozen = [name for name in start if torch.equal(start[name], end[name])]
-    assert frozen == [name for name in start if re.search(r"weight_[012]$|^readouts|^final_norms", name)]
-    assert (
-        open_model(str(tmp_path / "end")).spec.tiers[-1].loss < open_model(str(tmp_path / "start")).spec.tiers[-1].loss
-    )
 
 
 def test_fine_tuning_starts_from_the_model_and_keeps_its_tokenizer(trained, corpus, tmp_path):
@@ -216,14 +177,17 @@ def test_a_recipe_saved_on_windows_reads_like_any_other(run, recipe, trained, tm
     ("arguments", "message"),
     [
         (["--set", "optim.rate=1"], "Unknown setting 'optim.rate'"),
-        (["--set", "optim.lr=fast"], "optim.lr must be a number"),
-        (["--set", "optim.lr=nan"], "optim.lr must be above 0"),
+        (["--set", "optim.lr=fast"], "'optim.lr' must be a number"),
+        (["--set", "optim.lr=nan"], "must be a number above 0"),
         (["--set", "optim.betas=[0.9]"], "a list of 2"),
         (["--set", "optim=3"], "must be a table"),
-        (["--set", "data.batch_size=0"], "1 or more"),
+        (["--set", "data.batch_size=0"], "a whole number above zero"),
         (["--set", "data.batch_size=true"], "a whole number"),
         (["--set", "data.seq_len=17"], "above the model's context"),
         (["--set", "schedule.decay_start=9"], "decay_start <= steps"),
+        (["--set", "schedule.steps=x"], "'schedule.steps' must be a whole number"),
+        (["--set", "schedule.lr_changes=[[3, 0]]"], "then a number above 0"),
+        (["--set", "objective.oracle_beta=2"], 'needs objective.distill = "oracle"'),
         (["--set", "objective.selection=best"], "one of all, max"),
         (["--set", "objective.loss_weights=[1]"], "give 3"),
         (["--set", "objective.loss_weights=[0,0,0]"], "trains no tier"),

@@ -1,6 +1,7 @@
 """Fast paths against their plain twins, and the rules of a step that the goldens do not reach."""
 
 import json
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -21,13 +22,14 @@ from tierserve_train.learning.world import World
 
 IDS = torch.randint(272, (4, 13), generator=torch.Generator().manual_seed(0))
 BATCH = IDS[:, :-1], IDS[:, 1:].masked_fill(IDS[:, 1:] % 5 == 0, losses.IGNORED)
+BATCH[1][1], BATCH[1][2, :9] = losses.IGNORED, losses.IGNORED  # as in chat tuning
 FIVE_TIERS = parse_spec({})
 
 
-def learner_for(case, model=(), dtype=torch.float32, **tables):
+def learner_for(case, model=(), dtype=torch.float32, teacher=None, **tables):
     spec = parse_spec(json.loads((GOLDEN / case / "model.json").read_text()) | dict(model))
     start = Start(load_file(GOLDEN / case / "model.safetensors"))
-    learner = Learner(spec, Config(**tables), World(torch.device("cpu"), dtype), start)
+    learner = Learner(spec, Config(**tables), World(torch.device("cpu"), dtype), start, teacher=teacher)
     learner.initialise()
     return learner
 
@@ -37,6 +39,27 @@ def gradients(learner, sizes=None):
     return {name: p.grad for name, p in learner.parameters.items() if p.grad is not None}
 
 
+def padded_teacher(ids):
+    """Its table is longer than the student's."""
+    table = torch.randn(280, 5, generator=torch.Generator().manual_seed(0))
+    return losses.Head(table[ids.flatten()], table)
+
+
+def plain_mixture(learner, logits, targets):
+    objective = learner.config.objective
+    if objective.distill == "ensemble":
+        shares = [learner.loss.weights[size] if objective.ensemble_weights == "loss_weights" else 1 for size in logits]
+        weights = torch.tensor([shares]) / sum(shares)
+    else:
+        own = torch.stack([-F.cross_entropy(each, targets, reduction="none") for each in logits.values()], dim=1)
+        beta = learner._beta(BATCH, list(logits))
+        weights = (beta * own).softmax(1)
+        entropy = torch.special.entr(weights).sum(1).mean().item()
+        assert beta == objective.oracle_beta or entropy == pytest.approx(0.7 * math.log(len(logits)), rel=1e-3)
+    each = torch.stack([(own / objective.distill_temperature).softmax(-1) for own in logits.values()], dim=1)
+    return (weights[..., None] * each).sum(1).clamp(min=1e-9).log().detach()
+
+
 def plain_gradients(learner):
     """The objective as the paper writes it: a pass for each tier, whole logits, and autograd."""
     module, objective, total = Supernet(learner.spec), learner.config.objective, 0
@@ -44,9 +67,15 @@ def plain_gradients(learner):
     counted, tau = BATCH[1] != losses.IGNORED, objective.distill_temperature
     logits = {tier.size: module(BATCH[0], tier)[counted] for tier in module.spec.tiers}
     teacher = (logits[max(logits)].detach() / tau).log_softmax(-1)
+    students = {"none": [], "max": list(logits)[:-1]}.get(objective.distill, logits)
+    if objective.distill in ("ensemble", "oracle"):
+        teacher = plain_mixture(learner, logits, BATCH[1][counted])
+    if learner.teacher:
+        taught = learner.teacher(BATCH[0]).logits(slice(None))[counted.flatten(), :272]
+        teacher, students = (taught / tau).log_softmax(-1), logits
     for size, own in logits.items():
         loss = F.cross_entropy(own, BATCH[1][counted]) + objective.z_loss * own.logsumexp(-1).square().mean()
-        if objective.distill == "max" and size != max(logits):
+        if size in students:
             student = (own / tau).log_softmax(-1)
             forward, reverse = (
                 F.kl_div(*pair, log_target=True, reduction="batchmean")
@@ -69,12 +98,28 @@ def plain_gradients(learner):
         ("fully_elastic", {}, {"system": System(activation_checkpointing=True)}),
         ("shell", {}, {"objective": Objective(distill="max", distill_kl="reverse", distill_temperature=2)}),
         ("stairformer", {}, {"objective": Objective(distill="max", distill_kl="symmetric")}),
+        ("shell", {}, {"objective": Objective(distill="max"), "system": System(micro_batch=1)}),
+        ("shell", {}, {"objective": Objective(distill="ensemble", distill_temperature=2)}),
+        ("stairformer", {}, {"objective": Objective(distill="ensemble", ensemble_weights="loss_weights")}),
+        ("shell", {}, {"objective": Objective(distill="oracle", oracle_beta=2, distill_temperature=2)}),
+        ("shell", {}, {"objective": Objective(distill="oracle"), "system": System(micro_batch=1)}),
+        ("shell", {}, {"teacher": padded_teacher, "system": System(micro_batch=1)}),
+        ("matformer", {}, {"teacher": padded_teacher, "objective": Objective(distill_temperature=2)}),
     ],
 )
 def test_gradients_equal_those_of_the_plain_objective(case, model, tables, monkeypatch):
     monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 272 * 7)
     learner = learner_for(case, model, **tables)
     torch.testing.assert_close(gradients(learner), plain_gradients(learner), atol=5e-5, rtol=1e-3)
+
+
+def test_a_batch_with_no_scored_target_changes_nothing():
+    learner, blank = learner_for("shell"), (BATCH[0], torch.full_like(BATCH[1], losses.IGNORED))
+    learner.step(50, BATCH, learner.spec.trained)
+    before = {name: tensor.clone() for name, tensor in learner.state().items()}
+    assert learner.step(51, blank, learner.spec.trained).skipped
+    torch.testing.assert_close(learner.state(), before, atol=0, rtol=0)
+    assert learner.validate([blank]) == {}
 
 
 def test_no_logits_are_kept_for_the_backward_pass():

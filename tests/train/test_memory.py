@@ -32,9 +32,9 @@ def test_one_layer_predicts_what_the_whole_model_keeps():
 def test_the_micro_batch_is_the_largest_power_of_two_that_fits(monkeypatch, caplog, room, chosen):
     needs = measure_needs(SPEC, CONFIG, WORLD)
     monkeypatch.setattr(World, "least_free_bytes", lambda self: (needs.state + needs.activations(room)) / USABLE_SHARE)
-    assert fitting_sequences(SPEC, CONFIG, WORLD) == chosen
+    assert fitting_sequences(CONFIG, WORLD, lambda: needs) == chosen
     assert ("activation_checkpointing" in caplog.text) == (room < 1)
-    assert fitting_sequences(SPEC, replace(CONFIG, system=System(micro_batch=3)), WORLD) is None
+    assert fitting_sequences(replace(CONFIG, system=System(micro_batch=3)), WORLD, lambda: needs) is None
 
 
 def test_a_smaller_micro_batch_gives_the_same_gradient():

@@ -3,14 +3,12 @@
 import os
 import resource
 import shutil
-import signal
 import time
 
 import pytest
 
-from tests.train.training import assert_same_weights, command, contents, launch, refusal, stories, write_jsonl
+from tests.train.training import assert_same_weights, command, contents, launch, refusal, stop_at, stories, write_jsonl
 from tierserve_train import files
-from tierserve_train.learning.learner import Learner
 from tierserve_train.runs.checkpoints import saved
 from tierserve_train.runs.monitor import read_metrics
 
@@ -19,21 +17,6 @@ OFTEN = ("--set", "system.checkpoint_every=2")
 
 def losses(out):
     return [(record["step"], record.get("tier_loss") or record["valid_loss"]) for record in read_metrics(out)]
-
-
-def stop_at(step, monkeypatch, *arguments):
-    """Runs the command, and sends it SIGTERM during `step`."""
-    update = Learner.update
-
-    def signalled(self, now, factor):
-        if now == step:
-            signal.raise_signal(signal.SIGTERM)
-        return update(self, now, factor)
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
-        patch.setattr(Learner, "update", signalled)
-        command(*arguments)
-    assert stop.value.code == 128 + signal.SIGTERM
 
 
 def wait_for_step(step, out, process):
@@ -150,6 +133,7 @@ def test_a_folder_that_holds_another_run_is_left_as_it_was(run, trained, capsys,
 def test_a_folder_with_other_files_or_another_trainer_is_refused(run, tmp_path, capsys):
     with files.locked(tmp_path):
         assert "Another process" in refusal(capsys, *run, "--out", tmp_path)
+    (tmp_path / files.LOCK_FILE).unlink()
     (tmp_path / "thesis.tex").touch()
     assert "not a training run's" in refusal(capsys, *run, "--out", tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]

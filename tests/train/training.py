@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,8 @@ import torch
 from safetensors.torch import load_file
 
 from tierserve_train.cli import main
+from tierserve_train.learning.learner import Learner
+from tierserve_train.learning.losses import IGNORED
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 
@@ -42,6 +45,8 @@ decay_start = 6
 tensorboard = false
 device = "cpu"
 """
+SHORT = ("--steps", 3, "--device", "cpu", "--set=data.seq_len=16", "--set=data.batch_size=2")
+SHORT += ("--set=system.tensorboard=false", "--set=data.valid_tokens=32")
 
 
 def stories(count=120, seed=0):
@@ -68,6 +73,39 @@ def refusal(capsys, *arguments):
     line = capsys.readouterr().err.splitlines()[-1]
     assert line.startswith("tierserve-train: ")
     return line
+
+
+def evaluated(capsys, *arguments):
+    capsys.readouterr()
+    command("eval", *arguments, "--json", "--device", "cpu")
+    return json.loads(capsys.readouterr().out)
+
+
+def stop_at(step, monkeypatch, *arguments):
+    """Runs the command, and sends it SIGTERM during `step`."""
+    update = Learner.update
+
+    def signalled(self, now, factor):
+        if now == step:
+            signal.raise_signal(signal.SIGTERM)
+        return update(self, now, factor)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
+        patch.setattr(Learner, "update", signalled)
+        command(*arguments)
+    assert stop.value.code == 128 + signal.SIGTERM
+
+
+def scoring_few(for_step):
+    """`Batches.for_step` as in chat tuning: the batch's n-th sequence has 5n scored targets."""
+
+    def masked(self, step):
+        inputs, targets = for_step(self, step)
+        for row, number in enumerate(range(self.rank, self.batch_size, self.ranks)):
+            targets[row, 5 * number :] = IGNORED
+        return inputs, targets
+
+    return masked
 
 
 def launch(*arguments, ranks=1):

@@ -13,6 +13,7 @@ from tierserve.errors import TierserveError
 from tierserve.model.files import read_json
 
 FORMAT_VERSION = 1  # of corpus.json, run.json and checkpoint.json, and of the folders that they describe
+LOCK_FILE = ".lock"
 
 
 def partial(path: Path) -> Path:
@@ -73,16 +74,21 @@ def new_folder(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system drops the lock when its holder dies, so none is ever stale."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    """The system drops the lock when its holder dies, so none is ever stale.
+
+    NFS passes a lock on to other machines only for a regular file that is open for writing. The file stays
+    afterwards, as a process could otherwise lock it just when it loses its name.
+    """
+    with (folder / LOCK_FILE).open("a") as file:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise TierserveError(f"Another process is training in {folder}: stop it, or change --out.") from None
+        except OSError as error:
+            raise TierserveError(
+                f"Cannot lock {folder}: {error.strerror}. Mount it with locking (flock on Lustre), or change --out."
+            ) from None
         yield
-    finally:
-        os.close(descriptor)
 
 
 def _sync(path: Path) -> None:

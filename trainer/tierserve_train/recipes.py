@@ -4,15 +4,13 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import is_dataclass, replace
 from pathlib import Path
-from types import UnionType
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
-from tierserve_train.config import Config, ConfigError, Schedule
+from tierserve.model.config import COUNT, Rule, checked, one_of
+from tierserve_train.config import TABLE, Config, ConfigError
 
 Table = dict[str, Any]
 Section = TypeVar("Section")
-
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string", dict: "a table"}
 
 
 def read_toml(path: Path) -> Table:
@@ -59,42 +57,28 @@ def build_config(base: Mapping[str, Any], changes: Mapping[str, Any], steps: int
     length = parse(Config, {"schedule": base.get("schedule", {})}).schedule
     asked = changes.get("schedule")
     if isinstance(asked, Mapping) and "steps" in asked:
-        length = length.scaled(_value(get_type_hints(Schedule, include_extras=True)["steps"], asked["steps"], "steps"))
+        length = length.scaled(**checked({"steps": asked["steps"]}, {"steps": COUNT}, "setting", "schedule."))
     config = parse(Config, merge(base, {"schedule": vars(length)}, changes))
     return replace(config, schedule=config.schedule.scaled(steps)) if steps else config
 
 
-def parse(section: type[Section], table: Any, name: str = "") -> Section:
-    if not isinstance(table, Mapping):
-        raise ConfigError(f"{name} must be a table, such as [{name}], not {table!r}.")
-    hints, prefix = get_type_hints(section, include_extras=True), f"{name}." if name else ""
-    for key in table:
-        if key not in hints:
-            raise ConfigError(f"Unknown setting {prefix + key!r}: use one of {', '.join(prefix + k for k in hints)}.")
-    return section(**{key: _value(hints[key], value, prefix + key) for key, value in table.items()})
+def parse(section: type[Section], table: Mapping[str, Any], prefix: str = "") -> Section:
+    hints = get_type_hints(section, include_extras=True)
+    rules = {key: _rule(hint, f"{prefix}{key}.") for key, hint in hints.items()}
+    return section(**checked(table, rules, "setting", prefix))
 
 
-def _value(hint: Any, value: Any, name: str) -> Any:
-    origin, arguments = get_origin(hint) or hint, get_args(hint)
+def _rule(hint: Any, prefix: str) -> Rule:
     if isinstance(hint, type) and is_dataclass(hint):
-        return parse(hint, value, name)
-    if origin in (Union, UnionType):
-        return None if value is None else _value(arguments[0], value, name)
-    if origin is Annotated:
-        number, (low, high) = _value(arguments[0], value, name), arguments[1]
-        if not low <= number <= high:
-            floor = "above 0" if 0 < low < 1 else f"{low} or more"
-            raise ConfigError(f"{name} must be {floor} and at most {high:g}, not {value!r}.")
-        return number
-    if origin is Literal:
-        if value not in arguments:
-            raise ConfigError(f"{name} must be one of {', '.join(arguments)}, not {value!r}.")
-        return value
-    if origin is tuple:
-        any_length = arguments[-1] is ...
-        if not isinstance(value, list | tuple) or not (any_length or len(value) == len(arguments)):
-            raise ConfigError(f"{name} must be a list{'' if any_length else f' of {len(arguments)}'}, not {value!r}.")
-        return tuple(_value(arguments[0], item, name) for item in value)
-    if type(value) is not origin and not (origin is float and type(value) is int):
-        raise ConfigError(f"{name} must be {_KINDS[origin]}, not {value!r}.")
-    return origin(value)
+        return TABLE._replace(read=lambda table: parse(hint, table, prefix))
+    if get_origin(hint) is Literal:
+        return one_of(*get_args(hint))
+    if get_origin(hint) is Annotated:
+        annotation: Rule = get_args(hint)[1]
+        return annotation
+    rule = _rule(get_args(hint)[0], prefix)  # what is left is X | None
+    return Rule(
+        rule.wanted,
+        lambda value: value is None or rule.holds(value),
+        lambda value: None if value is None else rule.read(value),
+    )

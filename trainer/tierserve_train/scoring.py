@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from tierserve.model.model import Model
-from tierserve.model.module import Supernet
 from tierserve_train.data.batches import Batches
 from tierserve_train.data.corpus import Corpus
+from tierserve_train.learning.frozen import FrozenModel
 from tierserve_train.learning.learner import Batch
-from tierserve_train.learning.losses import IGNORED, row_slices
+from tierserve_train.learning.losses import IGNORED, Head, target_logprobs
 from tierserve_train.learning.world import World
 from tierserve_train.progress import progress_bar, table
 
 TOKENS_AT_ONCE = 2**12
+ORDINARY_WINDOW = 2048  # an ordinary model's whole context may be a hundred times as long
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,10 @@ class Scores:
 
 
 def score(model: Model, corpus: Corpus, world: World, seq_len: int | None = None, tokens: int | None = None) -> Scores:
-    with torch.device("meta"):
-        module = Supernet(model.spec)
-    module.load_state_dict({name: model.weights[name].to(world.device).float() for name in model.weights}, assign=True)
-    seq_len = seq_len or model.spec.seq_len
+    spec = model.spec
+    seq_len = seq_len or (min(spec.seq_len, ORDINARY_WINDOW) if spec.type == "llama" else spec.seq_len)
     batches = Batches(corpus, seq_len, max(1, TOKENS_AT_ONCE // seq_len)).in_order(tokens)
-    logprobs, confidences = predictions(module, batches, world)
+    logprobs, confidences = predictions(FrozenModel(model, world.device, world.dtype), batches, world)
 
     def summary(values: Tensor) -> Score:
         loss = -values.double().mean()
@@ -57,31 +56,21 @@ def score(model: Model, corpus: Corpus, world: World, seq_len: int | None = None
     return Scores(len(logprobs), tiers, {name: summary(values) for name, values in mixed.items()})
 
 
-@torch.no_grad()
-def predictions(module: Supernet, batches: Iterable[Batch], world: World) -> tuple[Tensor, Tensor]:
+def predictions(model: FrozenModel, batches: Iterable[Batch], world: World) -> tuple[Tensor, Tensor]:
     """The log-probability of each target, and of the likeliest token in its place, both as [targets, tiers]."""
-    spec, results = module.spec, []
-    with world.autocast(), progress_bar("scoring", " tokens") as bar:
+    results = []
+    with progress_bar("scoring", " tokens") as bar:
         for batch in batches:
             inputs, targets = (part.to(world.device) for part in batch)
             counted = targets != IGNORED
-            shared = None if spec.type == "dense" else module.trunk(inputs, spec.trained[-1])
-            tiers = []
-            for size in spec.trained:
-                hidden = (module.trunk(inputs, size) if shared is None else shared)[counted]
-                tiers.append(_read_out(module, hidden, targets[counted], size))
+            tiers = [
+                target_logprobs(Head(features[counted.flatten()], matrix), targets[counted])
+                for features, matrix in model.heads(inputs, model.spec.tiers)
+            ]
             results.append(torch.stack(tiers, dim=1).cpu())
             bar.update(len(results[-1]))
     logprobs, confidences = torch.cat(results).unbind(-1)
     return logprobs, confidences
-
-
-def _read_out(module: Supernet, hidden: Tensor, targets: Tensor, size: int) -> Tensor:
-    result = hidden.new_empty(len(hidden), 2)
-    for rows in row_slices(len(hidden), module.spec.vocab_size):
-        logprobs = module.logits(hidden[rows], size).log_softmax(-1)
-        result[rows] = torch.cat([logprobs.gather(1, targets[rows, None]), logprobs.amax(1, keepdim=True)], dim=1)
-    return result
 
 
 def ensembles(logprobs: Tensor, confidences: Tensor) -> dict[str, Tensor]:

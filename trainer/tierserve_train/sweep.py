@@ -4,10 +4,12 @@ import itertools
 import multiprocessing
 import re
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from importlib.util import find_spec
+from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -63,19 +65,21 @@ def _axis(axis: str) -> list[tuple[str, Any]]:
         return [(key, read_setting(f"value={word}")["value"]) for word in text.split(",")]
 
 
-def sweep(jobs: Sequence[tuple[Point, Job]], out: Path, workers: int) -> list[Result]:
-    """Each point is an ordinary run in a folder of its own, so a sweep resumes, and its grid can be widened."""
+def sweep(jobs: Sequence[tuple[Point, Job]], out: Path, workers: int | None = None) -> list[Result]:
+    """Each point is an ordinary run in a folder of its own, so a sweep resumes, and its grid can be widened.
+
+    By default one point trains on each GPU at a time.
+    """
     for _, job in jobs:
         job.spec()
     if len({point.name for point, _ in jobs}) < len(jobs):
         raise ConfigError("Two runs of the sweep have the same name: list each recipe and value once.")
+    on_cpu = any(job.config.system.device == "cpu" for _, job in jobs)
+    workers = min(len(jobs), workers or (1 if on_cpu else max(1, torch.cuda.device_count())))
     if workers == 1:
-        results = [_train(point, job, out) for point, job in jobs]
+        results = [_train(point, job, out, 0) for point, job in jobs]
     else:
-        threads = (max(1, torch.get_num_threads() // workers),)
-        context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
-        with ProcessPoolExecutor(workers, context, initializer=torch.set_num_threads, initargs=threads) as pool:
-            results = list(pool.map(_train, *zip(*jobs, strict=True), itertools.repeat(out)))
+        results = in_slots([partial(_train, point, job, out) for point, job in jobs], workers)
     files.write_record(
         out / "sweep.json", {"results": [asdict(each.point) | {"losses": each.losses} for each in results]}
     )
@@ -84,9 +88,32 @@ def sweep(jobs: Sequence[tuple[Point, Job]], out: Path, workers: int) -> list[Re
     return results
 
 
-def _train(point: Point, job: Job, out: Path) -> Result:
+def in_slots(tasks: Sequence[Callable[[int], Result]], workers: int) -> list[Result]:
+    """Calls each task, in one of so many processes, with that process's number. So a process stays on one GPU."""
+    context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+    slots, threads = context.SimpleQueue(), max(1, torch.get_num_threads() // workers)
+    for slot in range(workers):
+        slots.put(slot)
+    with ProcessPoolExecutor(workers, context, initializer=_take_slot, initargs=(slots, threads)) as pool:
+        return list(pool.map(_call_with_slot, tasks))
+
+
+_slot = 0  # of this process
+
+
+def _take_slot(slots: "SimpleQueue[int]", threads: int) -> None:
+    global _slot
+    _slot = slots.get()
+    torch.set_num_threads(threads)
+
+
+def _call_with_slot(task: Callable[[int], Result]) -> Result:
+    return task(_slot)
+
+
+def _train(point: Point, job: Job, out: Path, slot: int) -> Result:
     try:
-        spec = train(job, out / point.name, World.alone(job.config.system), quiet=True)
+        spec = train(job, out / point.name, World.alone(job.config.system, slot), quiet=True)
     except Diverged:
         say(f"{point.name}: diverged")
         return Result(point, {})

@@ -16,11 +16,27 @@ FORMAT_VERSION = 1  # of the keys that we add; a file without them is in the aut
 
 
 class Rule(NamedTuple):
+    """What one key of a model's configuration, or of a training recipe, may hold."""
+
     wanted: str
     holds: Callable[[Any], bool]
+    read: Callable[[Any], Any] = lambda value: value  # of a value that holds
 
 
-def _one_of(*choices: str) -> Rule:
+def checked(values: Mapping[str, Any], rules: Mapping[str, Rule], kind: str, prefix: str = "") -> dict[str, Any]:
+    """Reads each value by the rule of its key. A refusal calls the key a `kind`, and puts `prefix` before it."""
+    for key, value in values.items():
+        if key not in rules:
+            close = difflib.get_close_matches(key, rules, n=1)
+            otherwise = f"use one of {', '.join(rules)}." if len(rules) < 16 else "remove it."
+            fix = f"did you mean {prefix + close[0]!r}?" if close else otherwise
+            raise ModelError(f"Unknown {kind} {prefix + key!r}: {fix}")
+        if not rules[key].holds(value):
+            raise ModelError(f"The {kind} {prefix + key!r} must be {rules[key].wanted}, not {value!r:.80}.")
+    return {key: rules[key].read(value) for key, value in values.items()}
+
+
+def one_of(*choices: str) -> Rule:
     return Rule(f"one of {', '.join(choices)}", lambda value: value in choices)
 
 
@@ -33,10 +49,11 @@ def _by_size(rule: Rule) -> Rule:
     )
 
 
-def _list_of(rule: Rule) -> Rule:
+def list_of(rule: Rule) -> Rule:
     return Rule(
         f"a list in which each is {rule.wanted}",
         lambda value: isinstance(value, list | tuple) and all(map(rule.holds, value)),
+        lambda value: tuple(map(rule.read, value)),
     )
 
 
@@ -62,7 +79,7 @@ NAME = Rule(  # it ends up in model ids, headers and metric labels
 
 WHOLE = Rule("a whole number", lambda value: type(value) is int and value >= 0)
 ROTARY_RULES = {"features": WHOLE, "theta": POSITIVE, "scale": POSITIVE}
-ROTARY_RULES |= dict.fromkeys(("divisors", "long_divisors"), _list_of(POSITIVE))
+ROTARY_RULES |= dict.fromkeys(("divisors", "long_divisors"), list_of(POSITIVE))
 ROTARY = Rule(
     f"an object with {', '.join(ROTARY_RULES)}, of which only the first is needed",
     lambda value: (
@@ -73,10 +90,10 @@ ROTARY = Rule(
 )
 
 SHELL_RULES = {
-    "trunk_norm": _one_of("group", "block", "cumulative"),
-    "terminal_norm": _one_of("full", "trunk"),
+    "trunk_norm": one_of("group", "block", "cumulative"),
+    "terminal_norm": one_of("full", "trunk"),
     "separate_terminal_norms": FLAG,
-    "readout": _one_of("separate", "shared"),
+    "readout": one_of("separate", "shared"),
     "stage_grad_scale": Rule("a number from 0 to 1", lambda value: NUMBER.holds(value) and 0 <= value <= 1),
     "width_router": FLAG,
     "width_router_hidden": COUNT,
@@ -86,35 +103,35 @@ LLAMA_RULES = {
     **dict.fromkeys(("n_heads", "n_kv_heads", "short_context"), COUNT),
     **dict.fromkeys(("tie_embeddings", "head_norms", "branch_norms"), FLAG),
     **dict.fromkeys(("embedding_scale", "attention_scale"), POSITIVE),
-    "biases": _list_of(_one_of("attn.qkv", "attn.out", "mlp.w1", "mlp.w3", "mlp.w2")),
-    "activation": _one_of(*get_args(Activation)),
+    "biases": list_of(one_of("attn.qkv", "attn.out", "mlp.w1", "mlp.w3", "mlp.w2")),
+    "activation": one_of(*get_args(Activation)),
     "gain_offset": NUMBER,
-    "rotaries": _list_of(ROTARY),
-    "windows": _list_of(WHOLE),
+    "rotaries": list_of(ROTARY),
+    "windows": list_of(WHOLE),
 }
 OWN_RULES = {
     "tier_names": _by_size(NAME),
     "tier_losses": _by_size(NUMBER),
     "keep_trunk_norm": FLAG,
     "rope_theta": POSITIVE,
-    "rope_rounding": _one_of(*get_args(Rounding)),
+    "rope_rounding": one_of(*get_args(Rounding)),
     **LLAMA_RULES,
 }
 RULES = {
-    "type": _one_of("shell", "dense", "llama"),
+    "type": one_of("shell", "dense", "llama"),
     **dict.fromkeys(("vocab_size", "seq_len", "base_width", "head_dim", "ffn_hidden"), COUNT),
     "n_layers": Rule("a whole number from 1 to 1024", lambda value: COUNT.holds(value) and value <= 1024),
     "supported": SIZES,
     "trained": SIZES,
-    "mode": _one_of("full", "ffn"),
+    "mode": one_of("full", "ffn"),
     "gated_attention": FLAG,
-    "norm": _one_of("rms", "layer"),
+    "norm": one_of("rms", "layer"),
     **dict.fromkeys(("norm_eps", "residual_scale", "width_multiplier", "ffn_expansion", "init_std"), POSITIVE),
-    "parameterization": _one_of("mu_elastic", "sp"),
+    "parameterization": one_of("mu_elastic", "sp"),
     "internal_scaling": FLAG,
     "alpha": Rule('a number or "learnable"', lambda value: value == "learnable" or NUMBER.holds(value)),
     "proxy_width": COUNT,
-    "readout_scaling": _one_of("init_lr", "multiplier"),
+    "readout_scaling": one_of("init_lr", "multiplier"),
     **SHELL_RULES,
     **OWN_RULES,
 }
@@ -137,7 +154,7 @@ SP_DEFAULTS = {"width_multiplier": 1.0, "ffn_expansion": 1.0, "internal_scaling"
 
 
 def parse_spec(config: Mapping[str, Any]) -> Spec:
-    values: dict[str, Any] = COMMON_DEFAULTS | _checked(config)
+    values: dict[str, Any] = COMMON_DEFAULTS | _given(config)
     values = TYPE_DEFAULTS[values["type"]] | values
     if values.pop("parameterization", "mu_elastic") == "sp":
         values = SP_DEFAULTS | values
@@ -170,21 +187,13 @@ def _frozen(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
 
 
-def _checked(config: Mapping[str, Any]) -> dict[str, Any]:
+def _given(config: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that shape the model, less the nulls, which ask for the default."""
     version = config.get("format_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
         raise ModelError(f"The model has format_version {version!r} and we read {FORMAT_VERSION}: upgrade tierserve.")
     given = {k: v for k, v in config.items() if v is not None and k not in (*SPEED_KEYS, "format_version")}
-    for key, value in given.items():
-        if key not in RULES:
-            close = difflib.get_close_matches(key, RULES, n=1)
-            raise ModelError(
-                f"Unknown model key {key!r}: " + (f"did you mean {close[0]!r}?" if close else "remove it.")
-            )
-        if not RULES[key].holds(value):
-            raise ModelError(f"The model key {key!r} must be {RULES[key].wanted}, not {value!r:.80}.")
-    return given
+    return checked(given, RULES, "model key")
 
 
 def _check_consistent(spec: Spec) -> None:

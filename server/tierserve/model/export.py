@@ -4,8 +4,9 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -18,11 +19,19 @@ from tierserve.model.model import Model
 from tierserve.model.vocabulary import vocabulary_files
 
 
+@dataclass(frozen=True)
+class AnnotatedModel(Model):
+    """Its metadata goes into the header of its weights, so it is wherever they are copied or downloaded."""
+
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+
 def write_model(model: Model, folder: Path, dtype: torch.dtype = torch.float32) -> None:
     """Each file appears whole or not at all, and `model.json`, which marks a checkpoint, comes last."""
+    metadata = model.metadata if isinstance(model, AnnotatedModel) else None
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        write_tensors(folder / WEIGHTS_FILE, tensor_shapes(model.spec), model.weights, dtype)
+        write_tensors(folder / WEIGHTS_FILE, tensor_shapes(model.spec), model.weights, dtype, metadata)
         for name, content in (vocabulary_files(model.vocabulary) | {SPEC_FILE: spec_json(model.spec)}).items():
             if content is None:
                 (folder / name).unlink(missing_ok=True)
@@ -33,10 +42,18 @@ def write_model(model: Model, folder: Path, dtype: torch.dtype = torch.float32) 
         raise ModelError(f"Cannot write the model to {folder}: {error.strerror}.") from error
 
 
-def write_tensors(path: Path, shapes: Mapping[str, Shape], tensors: Mapping[str, Tensor], dtype: torch.dtype) -> None:
+def write_tensors(
+    path: Path,
+    shapes: Mapping[str, Shape],
+    tensors: Mapping[str, Tensor],
+    dtype: torch.dtype,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
     """Streams the safetensors format, whose own writer wants every tensor in memory at once."""
     code = next(code for code, name in DTYPES.items() if getattr(torch, name) == dtype)
-    entries, end = {}, 0
+    # transformers refuses metadata that names no format.
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}} if metadata else {}
+    end = 0
     for name, shape in shapes.items():
         start, end = end, end + math.prod(shape) * dtype.itemsize
         entries[name] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}

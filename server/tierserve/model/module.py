@@ -188,7 +188,7 @@ class Supernet(nn.Module):
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         if spec.type == "llama":
-            raise ModelError("An ordinary model can be served, but not trained or scored: give a supernet instead.")
+            raise ModelError("An ordinary model cannot be trained: give a supernet, and this one as its --teacher.")
         self.spec = spec
         top, shell = spec.supported[-1], spec.type == "shell"
         width = spec.width(top)

@@ -24,7 +24,9 @@ def add_arguments(command: ArgumentParser) -> None:
 
 def add_scoring(command: ArgumentParser) -> None:
     command.add_argument("--tokenizer", help="for a model that has none")
-    command.add_argument("--seq-len", type=count, help="the length of a scored window (default: the model's context)")
+    command.add_argument(
+        "--seq-len", type=count, help="the length of a scored window (default: a supernet's context, or 2048)"
+    )
     command.add_argument("--max-tokens", type=count, help="score only about this many")
     command.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
 

@@ -1,11 +1,12 @@
 """Append a shell as a new top tier, with every trained weight frozen."""
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from tierserve_train.cli.data_options import inputs
 from tierserve_train.cli.options import MODEL_HELP, count
-from tierserve_train.cli.training import add_training, carry_out, recipe_changes
+from tierserve_train.cli.training import add_steering, add_training, carry_out, recipe_changes
 
 
 def add_arguments(command: ArgumentParser) -> None:
@@ -14,7 +15,7 @@ def add_arguments(command: ArgumentParser) -> None:
     command.add_argument("--size", type=count, help="the new tier's size in base widths (default: one more shell)")
     command.add_argument("--config", type=Path, metavar="FILE", help="a TOML recipe")
     command.add_argument("--tokenizer", help="for a model that has none")
-    command.add_argument("--dry-run", action="store_true", help="print sizes, memory and the expected time, and stop")
+    add_steering(command)
 
 
 def run(args: Namespace) -> None:
@@ -23,7 +24,9 @@ def run(args: Namespace) -> None:
     from tierserve_train.config import ConfigError
     from tierserve_train.presets import GROW, preset
     from tierserve_train.recipes import build_config, merge
+    from tierserve_train.runs import checkpoints
     from tierserve_train.runs.job import Job
+    from tierserve_train.runs.lineage import Origin
     from tierserve_train.runs.trained import open_trained
 
     name, changes = recipe_changes(args, args.config)
@@ -31,7 +34,12 @@ def run(args: Namespace) -> None:
         raise ConfigError("`grow` takes its model from MODEL and --size: leave the recipe's [model] out.")
     model, _ = open_trained(args.model, args.tokenizer)
     spec = growth.grown_spec(model.spec, args.size)
+    begun = next(reversed(checkpoints.saved(args.out)), None) if args.out else None
+    random_start = begun is not None and growth.began_at_random(begun.spec, begun.frozen or {})
+    if begun and random_start:
+        spec = replace(spec, readout=begun.spec.readout, separate_terminal_norms=begun.spec.separate_terminal_norms)
     config = build_config(merge(preset(name) if name else {}, GROW) | {"model": spec_json(spec)}, changes, args.steps)
     if config.objective.selection != "max":
         raise ConfigError("`grow` trains the new tier alone: leave objective.selection out.")
-    carry_out(Job(config, inputs(args), model.vocabulary, growth.growing(model, spec)), args)
+    start = (growth.around if random_start else growth.growing)(model, spec)
+    carry_out(Job(config, inputs(args), model.vocabulary, start, origin=Origin.of("grown", model)), args)

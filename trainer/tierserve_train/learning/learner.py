@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -13,11 +13,13 @@ from tierserve.model.module import Supernet
 from tierserve.model.spec import Spec
 from tierserve_train.config import Config
 from tierserve_train.learning import mu
-from tierserve_train.learning.losses import IGNORED
+from tierserve_train.learning.lessons import oracle_beta
+from tierserve_train.learning.losses import IGNORED, Head
 from tierserve_train.learning.objective import TERMS, JointLoss
 from tierserve_train.learning.world import World, local, local_rows, parallelise
 
 Batch = tuple[Tensor, Tensor]  # inputs and targets, each [sequences, positions]
+Teacher = Callable[[Tensor], Head]  # another model's head for some inputs
 
 
 class Diverged(TierserveError):
@@ -26,10 +28,11 @@ class Diverged(TierserveError):
 
 @dataclass(frozen=True)
 class Start:
-    """Weights to start from. Each fills the top left corner of the tensor of its name."""
+    """Weights to start from. Each fills the top left corner of the tensor of its name, and the rest is random."""
 
     weights: Mapping[str, Tensor] = field(default_factory=dict)
     frozen: Mapping[str, Sequence[int]] = field(default_factory=dict)  # the shapes of corners that never change
+    derived: Mapping[str, Tensor] = field(default_factory=dict)  # follow from `weights`, which lie on top of them
 
 
 @dataclass(frozen=True)
@@ -52,8 +55,15 @@ def _corner(shape: Sequence[int]) -> tuple[slice, ...]:
 
 class Learner:
     def __init__(
-        self, spec: Spec, config: Config, world: World, start: Start | None = None, most_sequences: int | None = None
+        self,
+        spec: Spec,
+        config: Config,
+        world: World,
+        start: Start | None = None,
+        most_sequences: int | None = None,
+        teacher: Teacher | None = None,
     ) -> None:
+        self.teacher = teacher
         self.most_sequences = most_sequences  # that the device has room for at once
         self.spec, self.config, self.world, self.start = spec, config, world, start or Start()
         self.skips = 0  # in a row
@@ -73,11 +83,13 @@ class Learner:
 
     def initialise(self) -> None:
         for name, parameter in self.parameters.items():
-            value = self.start.weights.get(name)
-            if value is None or value.shape != parameter.shape:
-                given, value = value, mu.initial_value(name, parameter.shape, self.rules[name], self.config.seed)
-                if given is not None:
-                    value[_corner(given.shape)] = given
+            layers = [given[name] for given in (self.start.derived, self.start.weights) if name in given]
+            if layers and layers[0].shape == parameter.shape:
+                value = layers.pop(0).to(torch.float32, copy=True)
+            else:
+                value = mu.initial_value(name, parameter.shape, self.rules[name], self.config.seed)
+            for layer in layers:
+                value[_corner(layer.shape)] = layer
             local(parameter).copy_(local_rows(value, self.world))
 
     def state(self) -> dict[str, Tensor]:
@@ -91,8 +103,10 @@ class Learner:
 
     def step(self, step: int, batch: Batch, sizes: Sequence[int]) -> StepReport:
         """Trains the tiers `sizes` on this rank's share of a batch."""
-        terms = self.accumulate(batch, sizes)
         factor = self.config.schedule.factor(step)
+        if not self._count(batch):  # there is nothing to learn, and AdamW would still move every weight
+            return StepReport(step, factor, math.nan, math.nan, {}, {}, 0.0, skipped=True)
+        terms = self.accumulate(batch, sizes)
         norm, skipped = self.update(step, factor)
         scored = [tier for tier in self.spec.tiers if tier.size in self.loss.scored(sizes)]
         weights = torch.tensor([self.loss.weights[tier.size] * (tier in scored) for tier in self.spec.tiers])
@@ -102,7 +116,10 @@ class Learner:
         return StepReport(step, factor, cross_entropy + z_loss, z_loss, tier_loss, distillation, norm, skipped)
 
     def accumulate(self, batch: Batch, sizes: Sequence[int]) -> Tensor:
-        """Sets the gradients, and returns the mean loss terms as [tiers, TERMS]."""
+        """Sets the gradients, and returns the loss terms as [tiers, TERMS].
+
+        Both are means over the scored targets of all ranks, however unevenly those are spread.
+        """
         self.optimizer.zero_grad()
         count = self._count(batch)
         # FSDP averages gradients over the ranks, and these are already shares of the whole batch.
@@ -118,7 +135,7 @@ class Learner:
         for name, mask in masks.items():
             gradients[name].mul_(mask)
         squares = torch.nn.utils.get_total_norm(gradients.values()) ** 2
-        norm = math.sqrt(self.world.total(squares))
+        norm = math.sqrt(self.world.total(squares) / self.world.replicas)
         if not math.isfinite(norm) or (step >= optim.skip_from and norm > optim.skip_above * optim.grad_clip):
             self.skips += 1
             if self.skips > optim.max_skips:
@@ -147,19 +164,35 @@ class Learner:
             count += self._count(batch)
         if not sums.isfinite().all():
             raise Diverged("Training diverged: the validation loss is not a number. Train again with a lower optim.lr.")
-        return {tier.name: float(sums[tier.index]) / max(count, 1) for tier in self.spec.tiers}
+        return {tier.name: float(sums[tier.index]) / count for tier in self.spec.tiers if count}
 
     def _sum_terms(self, batch: Batch, sizes: Sequence[int], gradient_scale: float | None = None) -> Tensor:
         terms = torch.zeros(len(self.spec.tiers), len(TERMS), device=self.world.device)
-        inputs, targets = (part.to(self.world.device).split(self.micro_batch(*part.shape)) for part in batch)
-        for micro_batch in zip(inputs, targets, strict=True):
+        learning = gradient_scale is not None
+        beta = self._beta(batch, sizes) if learning else 0.0
+        for inputs, targets in self._micro_batches(batch):
+            teacher = self.teacher(inputs) if self.teacher and learning else None
             for together in self.loss.passes(sizes):
                 with self.world.autocast():
-                    loss, sums = self.loss(*micro_batch, together)
-                if gradient_scale is not None:
+                    loss, sums = self.loss(inputs, targets, together, teacher, beta)
+                if learning:
                     (loss * gradient_scale).backward()
                 terms += sums
         return self.world.total(terms)
+
+    @torch.no_grad()
+    def _beta(self, batch: Batch, sizes: Sequence[int]) -> float:
+        """The oracle's. It is found on the whole batch, so that neither micro-batches nor ranks change it."""
+        objective = self.config.objective
+        if objective.distill != "oracle" or objective.oracle_beta is not None or len(sizes) == 1:
+            return objective.oracle_beta or 0.0
+        with self.world.autocast():
+            logprobs = [self.loss.logprobs(*micro_batch, sizes) for micro_batch in self._micro_batches(batch)]
+        return oracle_beta(torch.cat(logprobs), self.world.total)
+
+    def _micro_batches(self, batch: Batch) -> Iterator[Batch]:
+        inputs, targets = (part.to(self.world.device).split(self.micro_batch(*part.shape)) for part in batch)
+        return zip(inputs, targets, strict=True)
 
     def micro_batch(self, sequences: int, length: int) -> int:
         """How many sequences go through the model at once. By default, about 16,000 tokens on a GPU, if they fit."""

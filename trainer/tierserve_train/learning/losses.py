@@ -4,8 +4,9 @@ One tier's logits outweigh all its other activations. So they are made a slice o
 into the gradients of the features and the readout, and dropped.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +14,28 @@ from torch import Tensor
 IGNORED = -100  # a target that counts in no loss
 LOGITS_AT_ONCE = 2**26
 
-# Maps the float32 logits of some rows to the summed terms of a loss, and the gradient of their total.
-Criterion = Callable[[Tensor, slice], tuple[Tensor, Tensor]]
+# Maps float32 logits to the summed terms of a loss, and the gradient of their total.
+Loss = Callable[[Tensor], tuple[Tensor, Tensor]]
+Criterion = Callable[[slice], Loss]  # gives the loss of some rows, which every head then uses
+Lesson = Callable[[slice], Tensor]  # gives a teacher's log-probabilities for some rows
+
+
+class Head(NamedTuple):
+    """The two factors of a tier's logits."""
+
+    features: Tensor  # [rows, width]
+    matrix: Tensor  # [vocabulary, width]
+
+    def logits(self, rows: slice) -> Tensor:
+        return (self.features[rows] @ self.matrix.T).float()
+
+    def detached(self) -> "Head":
+        """In the type of matrix products."""
+        return Head(*(part.detach().to(working_dtype(self.features)) for part in self))
+
+    def slices(self) -> list[slice]:
+        length = max(1, LOGITS_AT_ONCE // len(self.matrix))
+        return [slice(start, start + length) for start in range(0, len(self.features), length)]
 
 
 def working_dtype(x: Tensor) -> torch.dtype:
@@ -22,67 +43,85 @@ def working_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
 
 
-def row_slices(rows: int, vocab_size: int) -> list[slice]:
-    length = max(1, LOGITS_AT_ONCE // vocab_size)
-    return [slice(start, start + length) for start in range(0, rows, length)]
-
-
 class _ReadoutLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, features: Tensor, matrix: Tensor, criterion: Criterion, learning: bool) -> tuple[Tensor, ...]:
-        x, weight = features.to(working_dtype(features)), matrix.to(working_dtype(features))
-        gradients = (torch.empty_like(features), torch.zeros_like(matrix)) if learning else ()
-        terms = []
-        for rows in row_slices(len(x), len(weight)):
-            values, gradient = criterion((x[rows] @ weight.T).float(), rows)
-            terms.append(values)
-            if gradients:
-                gradient = gradient.to(x.dtype)
-                gradients[0][rows] = gradient @ weight
-                gradients[1].add_(gradient.T @ x[rows])
-        sums = torch.stack(terms).sum(0)
-        ctx.save_for_backward(*gradients)
+    def forward(ctx: Any, criterion: Criterion, learning: bool, *factors: Tensor) -> tuple[Tensor, ...]:
+        given = list(map(Head, factors[::2], factors[1::2]))
+        heads = [head.detached() for head in given]
+        gradients = [Head(torch.empty_like(x), torch.zeros_like(matrix)) for x, matrix in given if learning]
+        terms: list[list[Tensor]] = [[] for _ in heads]
+        for rows in heads[0].slices():
+            loss = criterion(rows)
+            for index, head in enumerate(heads):
+                values, gradient = loss(head.logits(rows))
+                terms[index].append(values)
+                if learning:
+                    gradient = gradient.to(head.matrix.dtype)
+                    gradients[index].features[rows] = gradient @ head.matrix
+                    gradients[index].matrix.add_(gradient.T @ head.features[rows])
+                del gradient  # before the next logits are made
+        sums = torch.stack([torch.stack(each).sum(0) for each in terms])
+        ctx.save_for_backward(*chain(*gradients))
         ctx.mark_non_differentiable(sums)
-        return sums.sum(), sums
+        return sums.sum(1), sums
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *(gradient * outer for gradient in ctx.saved_tensors), None, None
+        return None, None, *(gradient * outer[index // 2] for index, gradient in enumerate(ctx.saved_tensors))
 
 
-def readout_loss(features: Tensor, matrix: Tensor, criterion: Criterion) -> tuple[Tensor, Tensor]:
-    """The criterion of `features @ matrix.T`, summed over rows: its total, which has a gradient, and its terms."""
-    total, terms = _ReadoutLoss.apply(features, matrix, criterion, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
-    return total, terms
+def readout_loss(heads: Sequence[Head], criterion: Criterion) -> tuple[Tensor, Tensor]:
+    """The criterion of each head, summed over rows: the totals, which have a gradient, and their terms."""
+    totals, terms = _ReadoutLoss.apply(criterion, torch.is_grad_enabled(), *chain(*heads))  # type: ignore[no-untyped-call]
+    return totals, terms
 
 
 def cross_entropy(targets: Tensor, z_loss: float) -> Criterion:
     """Its terms are the cross-entropy and the z loss."""
-    counted, labels = (targets != IGNORED).float()[:, None], targets.clamp(min=0)[:, None]
 
-    def criterion(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-        logprobs, weights = logits.log_softmax(-1), counted[rows]
-        surprise = -logprobs.gather(1, labels[rows])
-        log_sum = logits.gather(1, labels[rows]) + surprise
-        gradient = logprobs.exp_().mul_(weights * (1 + 2 * z_loss * log_sum)).scatter_add_(1, labels[rows], -weights)
-        return (weights * torch.cat([surprise, z_loss * log_sum**2], dim=1)).sum(0), gradient
+    def criterion(rows: slice) -> Loss:
+        weights, labels = (targets[rows, None] != IGNORED).float(), targets[rows, None].clamp(min=0)
+
+        def loss(logits: Tensor) -> tuple[Tensor, Tensor]:
+            logprobs = logits.log_softmax(-1)
+            surprise = -logprobs.gather(1, labels)
+            log_sum = logits.gather(1, labels) + surprise
+            gradient = logprobs.exp_().mul_(weights * (1 + 2 * z_loss * log_sum)).scatter_add_(1, labels, -weights)
+            return (weights * torch.cat([surprise, z_loss * log_sum**2], dim=1)).sum(0), gradient
+
+        return loss
 
     return criterion
 
 
-def distillation(features: Tensor, matrix: Tensor, targets: Tensor, direction: str, temperature: float) -> Criterion:
-    """Its one term is the KL divergence from the teacher whose logits are `features @ matrix.T`."""
-    features, matrix = (part.detach().to(working_dtype(features)) for part in (features, matrix))
-    counted = (targets != IGNORED).float()[:, None]
+def distillation(lesson: Lesson, targets: Tensor, direction: str, temperature: float) -> Criterion:
+    """Its one term is the KL divergence from the teacher."""
     forward_share = {"forward": 1.0, "symmetric": 0.5, "reverse": 0.0}[direction]
 
-    def criterion(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-        teacher = ((features[rows] @ matrix.T).float() / temperature).log_softmax(-1)
-        student = (logits / temperature).log_softmax(-1)
-        gap, p, q = student - teacher, teacher.exp(), student.exp()
-        forward, reverse = -(p * gap).sum(-1, keepdim=True), (q * gap).sum(-1, keepdim=True)
-        divergence = torch.lerp(reverse, forward, forward_share) * counted[rows]
-        gradient = torch.lerp(q * (gap - reverse), q - p, forward_share) * counted[rows]
-        return temperature**2 * divergence.sum(0), temperature * gradient
+    def criterion(rows: slice) -> Loss:
+        counted, teacher = (targets[rows, None] != IGNORED).float(), lesson(rows)
+        p = teacher.exp()
+
+        def loss(logits: Tensor) -> tuple[Tensor, Tensor]:
+            student = logits.div_(temperature).log_softmax(-1)
+            gap, q = student - teacher, student.exp_()
+            divergence, gradient = -torch.mul(p, gap, out=logits).sum(-1, keepdim=True), torch.sub(q, p, out=logits)
+            if forward_share < 1:
+                reverse = (q * gap).sum(-1, keepdim=True)
+                divergence = torch.lerp(reverse, divergence, forward_share)
+                gradient = torch.lerp(q * (gap - reverse), gradient, forward_share)
+            return temperature**2 * (divergence * counted).sum(0), gradient.mul_(temperature * counted)
+
+        return loss
 
     return criterion
+
+
+def target_logprobs(head: Head, targets: Tensor) -> Tensor:
+    """[rows, 2]: the log-probability of each target, and of the likeliest token in its place."""
+    result = torch.empty(len(targets), 2, device=targets.device)
+    for rows in head.slices():
+        logprobs = head.logits(rows).log_softmax(-1)
+        own = logprobs.gather(1, targets[rows, None].clamp(min=0))
+        result[rows] = torch.cat([own, logprobs.amax(1, keepdim=True)], dim=1)
+    return result

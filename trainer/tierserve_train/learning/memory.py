@@ -1,6 +1,7 @@
 """What training takes of a device's memory, measured on one layer, and the micro-batch that fits."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from math import prod
 from typing import NamedTuple
@@ -37,11 +38,11 @@ class Needs(NamedTuple):
         return 1 << max(most, 1).bit_length() - 1
 
 
-def probe(spec: Spec, config: Config, world: World, most_sequences: int | None = None) -> Learner:
+def probe(spec: Spec, config: Config, world: World) -> Learner:
     """One layer with its share of the vocabulary, so the whole costs `n_layers` times as much."""
     layer = replace(spec, n_layers=1, vocab_size=max(8, spec.vocab_size // spec.n_layers // 8 * 8))
     eager = replace(config.system, compile=False, activation_checkpointing=False)
-    learner = Learner(layer, replace(config, system=eager), replace(world, rank=0, size=1), None, most_sequences)
+    learner = Learner(layer, replace(config, system=eager), world.lone())
     learner.initialise()
     return learner
 
@@ -53,24 +54,29 @@ def parameter_counts(spec: Spec) -> tuple[int, int]:
     return sum(map(prod, tensor_shapes(spec).values())), trainable
 
 
-def measure_needs(spec: Spec, config: Config, world: World) -> Needs:
-    learner, layers, length = probe(spec, config, world), spec.n_layers, config.data.seq_len or spec.seq_len
+def measure_needs(
+    spec: Spec, config: Config, world: World, learner: Learner | None = None, taught: bool = False
+) -> Needs:
+    """`learner` is the spec's `probe`, if there is one already."""
+    learner = learner or probe(spec, config, world)
+    layers, length = spec.n_layers, config.data.seq_len or spec.seq_len
     one, two = (_kept_bytes(learner, sequences, length) for sequences in (1, 2))
     fixed, each = 2 * one - two, two - one
     if config.system.activation_checkpointing:
         each += layers * 4 * length * spec.tiers[-1].width
     else:
         fixed, each = layers * fixed, layers * each
-    logits = 3 * 4 * min(LOGITS_AT_ONCE, config.data.batch_size * length * spec.vocab_size)
+    copies = 6 if taught or config.objective.distill != "none" else 3  # of a slice of logits
+    logits = copies * 4 * min(LOGITS_AT_ONCE, config.data.batch_size * length * spec.vocab_size)
     stored, trainable = parameter_counts(spec)
-    return Needs(4 * (stored + 3 * trainable) / world.size, fixed + logits, each)
+    return Needs(4 * (stored + 3 * trainable) / world.shards, fixed + logits, each)
 
 
-def fitting_sequences(spec: Spec, config: Config, world: World) -> int | None:
+def fitting_sequences(config: Config, world: World, measure: Callable[[], Needs]) -> int | None:
     """The most that a micro-batch may have on a GPU, unless the user has chosen. All ranks get the same number."""
     if config.system.micro_batch or (free := world.least_free_bytes()) is None:
         return None
-    needs = measure_needs(spec, config, world)
+    needs = measure()
     if (least := (needs.state + needs.activations(1)) / USABLE_SHARE) > free:
         log.warning(
             "Even one sequence at a time needs about %.1f GB, and the GPU has %.1f GB free. If training runs out of "

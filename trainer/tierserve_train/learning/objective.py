@@ -7,8 +7,16 @@ from torch import Tensor, nn
 
 from tierserve.model.module import Supernet
 from tierserve_train.config import Objective
-from tierserve_train.learning import selection
-from tierserve_train.learning.losses import cross_entropy, distillation, readout_loss
+from tierserve_train.learning import lessons, selection
+from tierserve_train.learning.losses import (
+    IGNORED,
+    Head,
+    Lesson,
+    cross_entropy,
+    distillation,
+    readout_loss,
+    target_logprobs,
+)
 
 TERMS = ("cross_entropy", "z_loss", "distillation")
 
@@ -31,28 +39,52 @@ class JointLoss(nn.Module):
         """The tiers that have a loss when `sizes` are selected."""
         return self.spec.trained if self.objective.detach_trunk else sizes
 
-    def forward(self, inputs: Tensor, targets: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """One pass. Sums over its targets: the weighted loss, and the terms of each tier as [tiers, TERMS]."""
+    def forward(
+        self, inputs: Tensor, targets: Tensor, sizes: Sequence[int], teacher: Head | None = None, beta: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
+        """One pass. Sums over its targets: the weighted loss, and the terms of each tier as [tiers, TERMS].
+
+        `teacher` is another model's head for these inputs, and `beta` is the oracle's.
+        """
         objective, scored, targets = self.objective, self.scored(sizes), targets.flatten()
         hidden = self.module.trunk(inputs, scored[-1]).flatten(0, 1)
         loss, terms = hidden.new_zeros(()), hidden.new_zeros(len(self.spec.trained), len(TERMS))
         for size in scored:
             head = self._head(hidden if size in sizes else hidden.detach(), size, self.spec.stage_grad_scale)
-            total, terms[self.spec.trained.index(size), :2] = readout_loss(
-                *head, cross_entropy(targets, objective.z_loss)
+            (total,), terms[self.spec.trained.index(size), :2] = readout_loss(
+                [head], cross_entropy(targets, objective.z_loss)
             )
             loss = loss + self.weights[size] * total
-        if objective.distill == "max" and torch.is_grad_enabled():
-            teacher = distillation(
-                *self._head(hidden, sizes[-1]), targets, objective.distill_kl, objective.distill_temperature
-            )
-            for size in sizes[:-1]:
-                total, terms[self.spec.trained.index(size), 2:] = readout_loss(*self._head(hidden, size), teacher)
+        if torch.is_grad_enabled() and (teacher or (objective.distill != "none" and len(sizes) > 1)):
+            lesson, students = self._lesson({size: self._head(hidden, size) for size in sizes}, targets, teacher, beta)
+            criterion = distillation(lesson, targets, objective.distill_kl, objective.distill_temperature)
+            for size, total, term in zip(students, *readout_loss(list(students.values()), criterion), strict=True):
+                terms[self.spec.trained.index(size), 2:] = term
                 loss = loss + self.weights[size] * self.distill_weights[size] * total
         return loss, terms
 
-    def _head(self, hidden: Tensor, size: int, gamma: float = 1.0) -> tuple[Tensor, Tensor]:
-        """The two factors of a tier's logits. `gamma` scales the gradient into all that narrower tiers also read."""
+    def logprobs(self, inputs: Tensor, targets: Tensor, sizes: Sequence[int]) -> Tensor:
+        """Of the targets that count, as [targets, sizes]."""
+        hidden, targets = self.module.trunk(inputs, sizes[-1]).flatten(0, 1), targets.flatten()
+        columns = [target_logprobs(self._head(hidden, size), targets)[:, 0] for size in sizes]
+        return torch.stack(columns, dim=1)[targets != IGNORED]
+
+    def _lesson(
+        self, heads: dict[int, Head], targets: Tensor, teacher: Head | None, beta: float
+    ) -> tuple[Lesson, dict[int, Head]]:
+        """What is taught, and the heads that learn it."""
+        objective, temperature = self.objective, self.objective.distill_temperature
+        if teacher:  # two models with one tokenizer may pad their tables to different lengths
+            ids = min(len(teacher.matrix), self.spec.vocab_size)
+            students = {size: Head(features, matrix[:ids]) for size, (features, matrix) in heads.items()}
+            return lessons.single(Head(teacher.features, teacher.matrix[:ids]), temperature), students
+        if objective.distill == "max":
+            return lessons.single(heads.pop(max(heads)), temperature), heads
+        shares = [self.weights[size] if objective.ensemble_weights == "loss_weights" else 1.0 for size in heads]
+        return lessons.mixture(list(heads.values()), shares, beta, targets, temperature), heads
+
+    def _head(self, hidden: Tensor, size: int, gamma: float = 1.0) -> Head:
+        """`gamma` scales the gradient into all that narrower tiers also read."""
         module, position = self.module, self.spec.trained.index(size)
         normalised = module.terminal_norm(hidden, size)
         gain, matrix = module.terminal_gain(size), module.readout_matrix(size)
@@ -61,7 +93,7 @@ class JointLoss(nn.Module):
             normalised = _damp(normalised, shared, gamma)
             gain = gain if module.final_norms else _damp(gain, shared, gamma)
             matrix = matrix if module.readouts else _damp(matrix, shared, gamma)
-        return normalised * (gain * module.logit_scale(size)), matrix
+        return Head(normalised * (gain * module.logit_scale(size)), matrix)
 
 
 def _damp(x: Tensor, columns: int, gamma: float) -> Tensor:

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,6 +19,8 @@ from tierserve_train.learning.staircase import use_fast_paths
 
 Result = TypeVar("Result")
 
+PATIENCE = timedelta(days=30)  # for the first rank's own work. If it dies, the others learn so at once.
+
 
 @dataclass(frozen=True)
 class World:
@@ -25,16 +28,31 @@ class World:
     dtype: torch.dtype = torch.float32  # of matrix products; weights and moments are always float32
     rank: int = 0
     size: int = 1
+    replicas: int = 1  # how many copies of the model the ranks hold between them
+    waiting_room: "distributed.ProcessGroup | None" = None  # where the others wait for the first rank
 
     @classmethod
-    def alone(cls, system: System) -> "World":
+    def alone(cls, system: System, slot: int | None = None) -> "World":
+        """Processes of one machine take its GPUs in turn, by `slot` or else by torchrun's local rank."""
         has_gpu = torch.cuda.is_available()
         if system.device == "cuda" and not has_gpu:
             raise TierserveError("PyTorch finds no CUDA device: use --device cpu, or install a CUDA build of it.")
         on_gpu = has_gpu and system.device != "cpu"
         reduced = system.precision == "bfloat16" or (system.precision == "auto" and on_gpu)
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if on_gpu else torch.device("cpu")
+        device = torch.device("cpu")
+        if on_gpu:
+            index = int(os.environ.get("LOCAL_RANK", 0)) if slot is None else slot % torch.cuda.device_count()
+            device = torch.device("cuda", index)
+            torch.cuda.set_device(device)
         return cls(device, torch.bfloat16 if reduced else torch.float32)
+
+    @property
+    def shards(self) -> int:
+        """How many ranks share one copy of the model."""
+        return self.size // self.replicas
+
+    def lone(self) -> "World":
+        return World(self.device, self.dtype)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
@@ -64,7 +82,7 @@ class World:
                 outcome[0] = action()
             except (TierserveError, OSError) as error:
                 outcome[1] = error
-        distributed.broadcast_object_list(outcome)
+        distributed.broadcast_object_list(outcome, src=0, group=self.waiting_room)
         if outcome[1]:
             raise outcome[1]
         result: Result = outcome[0]
@@ -78,13 +96,23 @@ def join_world(system: System) -> Iterator[World]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield world
         return
-    if world.device.type == "cuda":
-        torch.cuda.set_device(world.device)
     distributed.init_process_group("cpu:gloo,cuda:nccl" if world.device.type == "cuda" else "gloo")
     try:
-        yield World(world.device, world.dtype, distributed.get_rank(), distributed.get_world_size())
+        rank, size = distributed.get_rank(), distributed.get_world_size()
+        # A step keeps the usual time limit, which ends a hung run. Tokenizing a corpus can take much longer.
+        waiting_room = distributed.new_group(backend="gloo", timeout=PATIENCE)
+        replicas = _nodes(size) if system.sharding == "hybrid" else 1
+        yield replace(world, rank=rank, size=size, replicas=replicas, waiting_room=waiting_room)
     finally:
         distributed.destroy_process_group()
+
+
+def _nodes(size: int) -> int:
+    counts: list[Any] = [None] * size
+    distributed.all_gather_object(counts, int(os.environ.get("LOCAL_WORLD_SIZE", 0)))
+    if len(set(counts)) > 1 or not counts[0]:
+        raise TierserveError('system.sharding = "hybrid" needs torchrun with the same --nproc-per-node on every node.')
+    return size // int(counts[0])
 
 
 def parallelise(loss: JointLoss, system: System, world: World) -> None:
@@ -98,14 +126,17 @@ def parallelise(loss: JointLoss, system: System, world: World) -> None:
             block.forward = torch.compile(block.forward, dynamic=False)
     if world.size > 1:
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
-        mesh = init_device_mesh(world.device.type, (world.size,))
+        sides = {"replicas": world.replicas} if world.replicas > 1 else {}
+        sides["shards"] = world.shards
+        mesh = init_device_mesh(world.device.type, tuple(sides.values()), mesh_dim_names=tuple(sides))
         # Blocks travel in the working type. The embedding does not, so the residual stream stays float32.
         policy = MixedPrecisionPolicy(world.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for block in loss.module.blocks:
             fully_shard(block, mesh=mesh, mp_policy=policy)
         fully_shard(loss, mesh=mesh, reshard_after_forward=True)
+        register_fsdp_forward_method(loss, "logprobs")
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -116,5 +147,5 @@ def local(tensor: Tensor) -> Tensor:
 
 def local_rows(whole: Tensor, world: World) -> Tensor:
     """This rank's rows of a whole tensor, cut as FSDP cuts."""
-    length = -(-len(whole) // world.size)
-    return whole[world.rank * length : (world.rank + 1) * length]
+    length, shard = -(-len(whole) // world.shards), world.rank % world.shards
+    return whole[shard * length : (shard + 1) * length]

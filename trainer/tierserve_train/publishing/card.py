@@ -1,10 +1,13 @@
 """The model card."""
 
+import re
+
 from tierserve.model.layout import tier_parameters
 from tierserve.model.model import Model
 from tierserve.model.spec import Family
 from tierserve_train.progress import table
 from tierserve_train.runs.checkpoints import Checkpoint
+from tierserve_train.runs.lineage import Lineage, Stage, lineage_of
 from tierserve_train.scoring import Scores
 
 FAMILY_NAMES = {
@@ -14,6 +17,12 @@ FAMILY_NAMES = {
     Family.MATFORMER: "MatFormer",
     Family.FULLY_ELASTIC: "fully elastic",
     Family.LLAMA: "Llama",
+}
+OPENINGS = {
+    "pretrained": "Trained from scratch",
+    "fine-tuned": "Fine-tuned from {source}",
+    "grown": "Grown from {source} by a new top tier, which alone was trained",
+    "branched": "Branched from step {step:,} of {source}, and trained",
 }
 PAPER = (
     "Jin et al., *ShellElastic: Scalable Elastic Pretraining with Simultaneous Maximal Updates and Hyperparameter "
@@ -39,17 +48,43 @@ def model_card(model: Model, checkpoint: Checkpoint | None, scores: Scores | Non
         f"tokens and a vocabulary of {spec.vocab_size:,}.",
         table(header, rows),
         f"## Use\n\n```sh\ntierserve serve {model.name}\n```",
-        *([f"## Training\n\n{_training(checkpoint)}"] if checkpoint else []),
+        f"## Training\n\n{_training(lineage_of(model), checkpoint)}",
         f"## Credit\n\nThe method is from {PAPER}.",
     ]
     return "\n\n".join(sections) + "\n"
 
 
-def _training(checkpoint: Checkpoint) -> str:
-    config = checkpoint.config
-    seq_len = config.data.seq_len or checkpoint.spec.seq_len
-    return (
-        f"Trained with `tierserve-train` for {checkpoint.step:,} of {config.schedule.steps:,} steps, each of "
-        f"{config.data.batch_size} sequences of {seq_len:,} tokens, with seed {config.seed}. AdamW had a base learning "
-        f"rate of {config.optim.lr:g} and a weight decay of {config.optim.weight_decay:g}."
+def _training(lineage: Lineage, checkpoint: Checkpoint | None) -> str:
+    """Only what was recorded. An old checkpoint knows its own steps, but not whether it started from scratch."""
+    if not lineage:
+        unknown = "Where these weights started, and on what data they were trained, was not recorded."
+        if checkpoint is None:
+            return unknown
+        taken = f"{checkpoint.step:,} of {checkpoint.config.schedule.steps:,} steps"
+        return f"Their last run of `tierserve-train` took {taken}. {unknown}"
+    steps = (
+        [f"Started as {_code(lineage[0].source)}, whose own training was not recorded."] if lineage[0].source else []
     )
+    steps += map(_stage, lineage)
+    return "With `tierserve-train`, oldest first:\n\n" + "\n".join(f"{n}. {step}" for n, step in enumerate(steps, 1))
+
+
+def _stage(stage: Stage) -> str:
+    (_, lr), *changes = stage.lrs
+    return (
+        f"{OPENINGS[stage.kind].format(source=_code(stage.source or ''), step=stage.first_step - 1)} "
+        f"on {', '.join(map(_code, stage.data))}"
+        f"{f', with {_code(stage.teacher)} as its teacher' if stage.teacher else ''}, "
+        f"{'up to' if stage.first_step > 1 else 'for'} {stage.step:,} of {stage.steps:,} steps, "
+        f"each of {stage.batch_size} sequences of {stage.seq_len:,} tokens, with seed {stage.seed}. "
+        f"AdamW had a base learning rate of {lr:g}"
+        f"{''.join(f' ({new:g} from step {step:,})' for step, new in changes)} "
+        f"and a weight decay of {stage.weight_decay:g}."
+    )
+
+
+def _code(name: str) -> str:
+    """A user's name for something, as text that Markdown leaves alone."""
+    name = " ".join(name.split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", name)), default=0))
+    return f"{fence} {name} {fence}" if "`" in name else f"`{name}`"

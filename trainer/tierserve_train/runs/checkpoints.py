@@ -3,9 +3,10 @@
 import re
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from itertools import chain, count
 from pathlib import Path
 
 import torch
@@ -19,12 +20,15 @@ from tierserve.model.model import Model, Vocabulary
 from tierserve.model.spec import Spec
 from tierserve.model.vocabulary import read_vocabulary
 from tierserve_train import files
-from tierserve_train.config import Config, Schedule
+from tierserve_train.config import Config, Schedule, System
 from tierserve_train.data.corpus import write_vocabulary
 from tierserve_train.learning.learner import Learner
 from tierserve_train.recipes import parse
+from tierserve_train.runs.lineage import Lineage, Stage, with_lineage
 
 RECORD_FILE = "checkpoint.json"
+KEEP_FILE = "keep"  # marks a checkpoint that is never pruned
+EARLIER = "earlier"  # the folder for what a run left behind when it was extended
 
 
 @dataclass(frozen=True)
@@ -34,20 +38,37 @@ class Checkpoint:
     skips: int
     spec: Spec  # with the validation losses of this step, if they were taken
     config: Config
+    lineage: Lineage = ()  # the first release recorded none
+    frozen: Mapping[str, Sequence[int]] | None = None  # nor this
 
     @classmethod
     def read(cls, folder: Path) -> "Checkpoint":
         record = files.read_record(folder / RECORD_FILE)
-        return cls(folder, record["step"], record["skips"], parse_spec(record["spec"]), parse(Config, record["config"]))
+        spec, config = parse_spec(record["spec"]), parse(Config, record["config"])
+        stages = tuple(Stage(**stage) for stage in record.get("lineage", ()))
+        return cls(folder, record["step"], record["skips"], spec, config, stages, record.get("frozen"))
+
+    @property
+    def kept(self) -> bool:
+        return (self.folder / KEEP_FILE).exists()
+
+    def keep(self) -> None:
+        if not self.kept:
+            (self.folder / KEEP_FILE).touch()
 
     def restore(self, learner: Learner) -> None:
         self._load(learner.state(), learner.world.size == 1)
         learner.skips = self.skips
 
+    def entries(self) -> set[str]:
+        """The names of what it stores, as in `Learner.state`."""
+        return set(dcp.FileSystemReader(self.folder).read_metadata().state_dict_metadata)  # type: ignore[attr-defined]
+
     def model(self) -> Model:
         weights = {name: torch.empty(shape) for name, shape in tensor_shapes(self.spec).items()}
         self._load({f"weights.{name}": tensor for name, tensor in weights.items()}, alone=True)
-        return Model(self.folder.resolve().parents[1].name, self.spec, weights, read_vocabulary(self.folder))
+        model = Model(self.folder.resolve().parents[1].name, self.spec, weights, read_vocabulary(self.folder))
+        return with_lineage(model, self.lineage)
 
     def _load(self, state: dict[str, Tensor], alone: bool) -> None:
         with _explained(f"Cannot read {self.folder}", "Remove that folder to go back to an earlier checkpoint."):
@@ -62,15 +83,17 @@ def saved(run: Path) -> list[Checkpoint]:
 
 def latest(run: Path, schedule: Schedule) -> Checkpoint | None:
     """The furthest checkpoint that a run on this schedule would have passed through."""
-    usable = [each for each in saved(run) if each.config.schedule.agrees(schedule, each.step)]
-    return usable[-1] if usable else None
+    return next(reversed(_on_path(run, schedule)), None)
 
 
-def save(run: Path, step: int, learner: Learner, vocabulary: Vocabulary, losses: Mapping[str, float]) -> Checkpoint:
+def save(
+    run: Path, step: int, learner: Learner, vocabulary: Vocabulary, losses: Mapping[str, float], lineage: Lineage
+) -> Checkpoint:
     """Nothing that was saved before is touched until the new checkpoint is whole."""
     world, folder = learner.world, run / "checkpoints" / f"step-{step}"
     spec = replace(learner.spec, tier_losses={learner.spec.tier(name).size: loss for name, loss in losses.items()})
-    checkpoint, scratch = Checkpoint(folder, step, learner.skips, spec, learner.config), files.partial(folder)
+    checkpoint = Checkpoint(folder, step, learner.skips, spec, learner.config, lineage, learner.start.frozen)
+    scratch = files.partial(folder)
     fix = "The earlier checkpoints are intact: make room, then run the same command to resume."
     try:
         with _explained(f"Cannot save {folder}", fix):
@@ -83,23 +106,56 @@ def save(run: Path, step: int, learner: Learner, vocabulary: Vocabulary, losses:
     return checkpoint
 
 
+def keep(run: Path, system: System, schedule: Schedule, ahead: range) -> None:
+    """Marks those that are to be kept, of the checkpoints that there are. The steps `ahead` may yet be saved."""
+    path = {each.step: each for each in _on_path(run, schedule)}
+    if gone := [step for step in system.keep_steps if step not in path and step not in ahead]:
+        there = f"choose among {', '.join(map(str, path))}, or " if path else "choose "
+        raise TierserveError(
+            f"Cannot keep step {gone[0]}, which this run neither has nor will reach: "
+            f"{there}a step after {ahead.start - 1} and up to {ahead.stop - 1}."
+        )
+    for step in filter(system.keeps, path):
+        path[step].keep()
+
+
+def unused(folder: Path) -> Path:
+    """`folder`, or the first like it with a number that does not exist."""
+    names = chain([folder], (folder.with_name(f"{folder.name}-{number}") for number in count(2)))
+    return next(name for name in names if not name.exists())
+
+
+def _on_path(run: Path, schedule: Schedule) -> list[Checkpoint]:
+    return [each for each in saved(run) if each.config.schedule.agrees(schedule, each.step)]
+
+
 def _finish(checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
-    folder, schedule = checkpoint.folder, checkpoint.config.schedule
+    folder, run, schedule = checkpoint.folder, checkpoint.folder.parents[1], checkpoint.config.schedule
     write_vocabulary(vocabulary, files.partial(folder))
     record = {"step": checkpoint.step, "skips": checkpoint.skips, "spec": spec_json(checkpoint.spec)}
-    files.write_record(files.partial(folder) / RECORD_FILE, record | {"config": asdict(checkpoint.config)})
+    record |= {"config": asdict(checkpoint.config), "lineage": list(map(asdict, checkpoint.lineage))}
+    files.write_record(files.partial(folder) / RECORD_FILE, record | {"frozen": checkpoint.frozen})
+    if checkpoint.config.system.keeps(checkpoint.step):
+        replace(checkpoint, folder=files.partial(folder)).keep()
+    _set_aside(run, schedule)
     files.discard(folder)  # it can only be from before the run was extended
     files.commit(folder)
 
     # Keep this one, the one before it in case this one is damaged, and the last before the decay, to extend from.
-    path = [
-        each
-        for each in saved(folder.parents[1])
-        if each.step <= checkpoint.step and each.config.schedule.agrees(schedule, each.step)
-    ]
-    kept = {each.folder for each in path[-2:] + [each for each in path if each.step <= schedule.decay_start][-1:]}
-    for other in set(folder.parent.glob("step-*")) - kept:
+    path = [each for each in _on_path(run, schedule) if each.step <= checkpoint.step]
+    kept = path[-2:] + [each for each in path if each.step <= schedule.decay_start][-1:]
+    kept += [each for each in path if each.kept]
+    for other in set(folder.parent.glob("step-*")) - {each.folder for each in kept}:
         files.discard(other)
+
+
+def _set_aside(run: Path, schedule: Schedule) -> None:
+    """An extended run leaves its decay behind. Spares the furthest checkpoint of that, and those that are kept."""
+    left = [each for each in saved(run) if not each.config.schedule.agrees(schedule, each.step)]
+    for each in left:
+        if each.kept or each is left[-1]:
+            (run / EARLIER).mkdir(exist_ok=True)
+            each.folder.replace(unused(run / EARLIER / each.folder.name))
 
 
 @contextmanager

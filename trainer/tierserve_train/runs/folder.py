@@ -8,33 +8,46 @@ from typing import Any
 
 from tierserve.errors import TierserveError
 from tierserve_train import files
-from tierserve_train.config import Schedule
+from tierserve_train.config import Config, Schedule
+from tierserve_train.recipes import merge, parse
 from tierserve_train.runs import checkpoints
+from tierserve_train.runs.checkpoints import Checkpoint
+from tierserve_train.runs.job import Job, recipe_identity
 
 RECORD_FILE = "run.json"
 
 
-def claim(folder: Path, identity: Mapping[str, Any], asked: Schedule) -> Schedule:
-    """Returns the schedule to follow. `identity` is all else that decides the weights."""
-    identity, schedule = json.loads(json.dumps(identity)), asked
+def check_unshared(folder: Path) -> None:
+    own = (RECORD_FILE, files.partial(Path(RECORD_FILE)).name, files.LOCK_FILE, "lost+found")
+    if not (folder / RECORD_FILE).exists() and any(path.name not in own for path in folder.iterdir()):
+        raise TierserveError(f"{folder} holds files that are not a training run's: choose another --out.")
+
+
+def claim(folder: Path, job: Job, identity: Mapping[str, Any]) -> tuple[Schedule, Checkpoint | None]:
+    """Returns the schedule to follow, and the checkpoint to follow it from. `identity` is the job's."""
+    identity, asked = _as_stored(identity), job.config.schedule
+    schedule = asked
     if (folder / RECORD_FILE).exists():
         record = files.read_record(folder / RECORD_FILE)
-        changed = _changes(record["identity"], identity)
+        # A setting that is newer than the run had its default.
+        changed = _changes(merge(_as_stored(recipe_identity(Config())), record["identity"]), identity)
         if checkpoints.saved(folder) or (folder / "model.json").exists():
             if changed:
+                hint = " Add --lr to change its learning rate from here on." * ("optim.lr" in changed)
                 raise TierserveError(
                     f"{folder} holds another run, which differs in {', '.join(changed[:5])}: "
-                    "choose another --out, or repeat that run's command to resume it."
+                    f"choose another --out, or repeat that run's command to resume it.{hint}"
                 )
-            schedule = _continued(folder, Schedule(**record["asked"]), Schedule(**record["schedule"]), asked)
+            schedule = _continued(folder, parse(Schedule, record["asked"]), parse(Schedule, record["schedule"]), asked)
         elif changed:  # it stopped before it had trained anything
             files.discard(folder / "data")
-    elif any(path != files.partial(folder / RECORD_FILE) and path.name != "lost+found" for path in folder.iterdir()):
-        raise TierserveError(f"{folder} holds files that are not a training run's: choose another --out.")
-    files.write_record(
-        folder / RECORD_FILE, {"identity": identity, "asked": asdict(asked), "schedule": asdict(schedule)}
-    )
-    return schedule
+    checkpoint = checkpoints.latest(folder, schedule) or job.parent
+    done = checkpoint.step if checkpoint else 0
+    schedule = job.steering.apply(schedule, done, job.config.optim.lr)
+    checkpoints.keep(folder, job.config.system, schedule, range(done + 1, max(asked.steps, schedule.steps) + 1))
+    record = {"identity": identity, "asked": asdict(asked), "schedule": asdict(schedule)}
+    files.write_record(folder / RECORD_FILE, record)
+    return schedule, checkpoints.latest(folder, schedule) or job.parent
 
 
 def trained_model_keys(folder: Path) -> dict[str, Any] | None:
@@ -47,16 +60,23 @@ def trained_model_keys(folder: Path) -> dict[str, Any] | None:
 def _continued(folder: Path, asked_before: Schedule, followed: Schedule, asked: Schedule) -> Schedule:
     if asked == asked_before:
         schedule = followed
-    elif asked.steps > followed.steps:  # the warmup is in the past, so it keeps its length
-        schedule = replace(asked, warmup_steps=followed.warmup_steps)
+    elif asked.steps > followed.steps:  # the warmup and changes of learning rate are in the past, so they stay
+        past = [change for change in followed.lr_changes if change[0] <= followed.decay_start]
+        future = [change for change in asked.lr_changes if change[0] > followed.decay_start]
+        schedule = replace(asked, warmup_steps=followed.warmup_steps, lr_changes=(*past, *future))
     else:
         raise TierserveError(
             f"{folder} holds a run of {followed.steps} steps on another schedule: "
-            "ask for the same to resume it, for more steps to extend it, or for another --out."
+            "ask for the same to resume it, for more steps to extend it, for a --cooldown to end it sooner, "
+            "or for another --out."
         )
     if not checkpoints.saved(folder):
         raise TierserveError(f"{folder} holds a trained model whose checkpoints are gone: choose another --out.")
     return schedule
+
+
+def _as_stored(identity: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(json.loads(json.dumps(identity)))
 
 
 def _changes(old: Any, new: Any, name: str = "") -> list[str]:

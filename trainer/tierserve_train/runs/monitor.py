@@ -25,7 +25,9 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
 
 
 class Monitor(ExitStack):
-    def __init__(self, run: Path, config: Config, done: int, step_tokens: int, *, show_bar: bool) -> None:
+    def __init__(
+        self, run: Path, config: Config, done: int, step_tokens: int, peak_flops: float, *, show_bar: bool
+    ) -> None:
         """Forgets what was logged after step `done`, as it is about to happen again."""
         super().__init__()
         kept = [json.dumps(record) + "\n" for record in read_metrics(run) if record["step"] <= done]
@@ -37,13 +39,17 @@ class Monitor(ExitStack):
             from torch.utils.tensorboard import SummaryWriter
 
             self._board = self.enter_context(SummaryWriter(str(run / "tensorboard"), purge_step=done + 1))
+        self._peak_flops = peak_flops  # of all ranks
         self._step_tokens, self._done, self._clock, self._validation = step_tokens, done, time.perf_counter(), ""
 
-    def trained(self, report: StepReport) -> None:
+    def trained(self, report: StepReport, token_flops: float) -> None:
         now = time.perf_counter()
         speed = self._step_tokens / (now - self._clock)
-        self._write(asdict(report) | {"tokens": report.step * self._step_tokens, "tokens_per_second": round(speed)})
-        self._bar.set_postfix_str(f"{speed:,.0f} tokens/s, loss {report.loss:.3f}{self._validation}", refresh=False)
+        mfu = speed * token_flops / self._peak_flops
+        pace = {"tokens": report.step * self._step_tokens, "tokens_per_second": round(speed), "mfu": mfu}
+        self._write(asdict(report) | pace)
+        status = f"{speed:,.0f} tokens/s, MFU {mfu:.0%}, loss {report.loss:.3f}{self._validation}"
+        self._bar.set_postfix_str(status, refresh=False)
         self._bar.update(report.step - self._done)
         self._done, self._clock = report.step, now
 

@@ -2,30 +2,36 @@
 
 import signal
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
-from tierserve.errors import TierserveError
+from tierserve.errors import ModelError, TierserveError
 from tierserve.model.export import write_model
+from tierserve.model.files import SPEC_FILE
+from tierserve.model.model import Model
 from tierserve.model.spec import Spec
 from tierserve_train import files
 from tierserve_train.config import ConfigError, Schedule
 from tierserve_train.data.batches import Batches
+from tierserve_train.learning.flops import peak_flops, token_flops
+from tierserve_train.learning.frozen import FrozenModel
 from tierserve_train.learning.learner import Batch, Learner
-from tierserve_train.learning.memory import fitting_sequences
+from tierserve_train.learning.memory import fitting_sequences, measure_needs
 from tierserve_train.learning.selection import select
 from tierserve_train.learning.world import World
 from tierserve_train.plots import plot_curves
 from tierserve_train.progress import say
 from tierserve_train.runs import checkpoints
 from tierserve_train.runs.checkpoints import Checkpoint
-from tierserve_train.runs.folder import claim
+from tierserve_train.runs.folder import check_unshared, claim
 from tierserve_train.runs.job import Job
 from tierserve_train.runs.monitor import Monitor, read_metrics
+from tierserve_train.runs.trained import open_served
 
 
 class Stopped(TierserveError):
@@ -43,26 +49,46 @@ def train(job: Job, out: Path, world: World, *, quiet: bool = False) -> Spec:
         raise ConfigError(f"data.batch_size must be a multiple of the number of ranks, which is {world.size}.")
     with ExitStack() as stack:
 
-        def set_up() -> Schedule:
+        def set_up() -> tuple[Schedule, Checkpoint | None]:
             identity = job.identity()
             out.mkdir(parents=True, exist_ok=True)
+            check_unshared(out)
             stack.enter_context(files.locked(out))
-            schedule = claim(out, identity, job.config.schedule)
+            claimed = claim(out, job, identity)
+            if job.parent:  # this run's command will need it again, to resume
+                with suppress(OSError):  # it may be another user's
+                    job.parent.keep()
             job.corpora(out / "data")
-            return schedule
+            return claimed
 
-        config = replace(job.config, schedule=world.once(set_up))
-        checkpoint = checkpoints.latest(out, config.schedule)
-        if checkpoint is None or checkpoint.step < config.schedule.steps:
-            checkpoint = _Run(replace(job, config=config), out, world, quiet).resume(checkpoint)
+        schedule, checkpoint = world.once(set_up)
+        if checkpoint is None or checkpoint.step < schedule.steps:
+            job = replace(job, config=replace(job.config, schedule=schedule))
+            checkpoint = _Run(job, out, world, quiet).resume(checkpoint)
         world.once(lambda: _deliver(checkpoint, out))
     return checkpoint.spec
 
 
 def _deliver(checkpoint: Checkpoint, out: Path) -> None:
-    write_model(checkpoint.model(), out, torch.float32)
+    model = checkpoint.model()
+    if (out / SPEC_FILE).exists():
+        _spare(out, model)
+    write_model(model, out, torch.float32)
     if find_spec("matplotlib"):
         plot_curves({out.name: read_metrics(out)}, out / "curves.png")
+
+
+def _spare(out: Path, model: Model) -> None:
+    """Sets aside the finished model that `model` is about to replace."""
+    try:
+        old = open_served(str(out.resolve()))
+    except ModelError:  # it is damaged, and about to be mended
+        return
+    if not all(torch.equal(tensor, model.weights[name]) for name, tensor in old.weights.items()):
+        folder = checkpoints.unused(out / checkpoints.EARLIER / "model")
+        with files.new_folder(folder) as scratch:
+            write_model(old, scratch)
+        say(f"The model that this run had finished before is now {folder}.")
 
 
 class _Run:
@@ -74,7 +100,11 @@ class _Run:
         )
         self.vocabulary = self.train.corpus.vocabulary
         spec = job.spec(self.vocabulary)
-        self.learner = Learner(spec, job.config, world, job.start, fitting_sequences(spec, job.config, world))
+        teacher = FrozenModel(job.teacher, world.device, world.dtype).loaded().top_head if job.teacher else None
+        most = fitting_sequences(
+            job.config, world, partial(measure_needs, spec, job.config, world, taught=bool(teacher))
+        )
+        self.learner, self.job = Learner(spec, job.config, world, job.start, most, teacher), job
 
     def resume(self, checkpoint: Checkpoint | None) -> Checkpoint:
         config, learner, done = self.config, self.learner, checkpoint.step if checkpoint else 0
@@ -89,15 +119,17 @@ class _Run:
             monitor = None
             if self.world.rank == 0:
                 step_tokens = self.train.batch_size * self.train.seq_len
-                monitor = stack.enter_context(Monitor(self.out, config, done, step_tokens, show_bar=self.talks))
+                peak = self.world.size * peak_flops(self.world, config.system)
+                monitor = stack.enter_context(Monitor(self.out, config, done, step_tokens, peak, show_bar=self.talks))
             for step in range(done + 1, config.schedule.steps + 1):
                 if sizes := select(learner.spec, config.objective, config.seed, step):
-                    report = learner.step(step, self._batch(step), sizes)
+                    batch = self._batch(step)
+                    report = learner.step(step, batch, sizes)
                     if monitor:
-                        monitor.trained(report)
+                        monitor.trained(report, token_flops(learner.spec, sizes, batch[0].shape[1]))
                 # A signal may reach the ranks at different steps, or only one of them.
                 stopping = step < config.schedule.steps and bool(self.world.total(torch.tensor(len(signals))))
-                milestone = step in (config.schedule.decay_start, config.schedule.steps)
+                milestone = step in (config.schedule.decay_start, config.schedule.steps) or config.system.keeps(step)
                 saving = milestone or step % config.system.checkpoint_every == 0
                 losses = {}
                 if (saving or step % config.system.valid_every == 0) and not stopping:
@@ -105,7 +137,9 @@ class _Run:
                     if monitor:
                         monitor.validated(step, losses)
                 if saving or stopping:
-                    checkpoint = checkpoints.save(self.out, step, learner, self.vocabulary, losses)
+                    checkpoint = checkpoints.save(
+                        self.out, step, learner, self.vocabulary, losses, self.job.lineage(step)
+                    )
                 if stopping:
                     raise Stopped(f"Stopped and saved at step {step}: run the same command to resume.", *signals[:1])
         assert checkpoint is not None
