@@ -89,13 +89,12 @@ def test_the_default_pool_leaves_room_for_a_large_vocabulary():
 @pytest.mark.parametrize("free", [6 * GB, 79 * GB])
 def test_the_page_tables_of_a_long_context_are_counted_on_a_gpu(free):
     pytest.importorskip("triton")
-    from tierserve.backends.batch import padded_counts
-    from tierserve.backends.triton.descriptor import Descriptor
+    from tierserve.backends.triton.page_table import PageTable
 
     llama = published("Llama-3.2-1B")
-    (rung,), frames = llama.rungs, fit.gpu_frames(llama, 8192, 256, free, None)
+    (rung,), frames = llama.rungs, fit.gpu_frames(llama, 8192, 256, 512, free, None)
     setup = Setup(torch.device("meta"), "bfloat16", 1, frames, 8192, 256, 1, most_tokens=frames * 16 // 8)
-    tables = sum(Descriptor(rung.model.spec, setup, rows, (4, 16))["pages"].nbytes for rows in padded_counts(8192))
+    tables = PageTable(rung.model.spec, setup).pages.nbytes
     used = fit.weight_bytes(rung) + fit.activation_bytes(rung, 8192, 256) + llama.kv_layout(frames).pool_bytes
     assert 0.89 * free < used + tables <= 0.9 * free
 
@@ -125,7 +124,7 @@ def test_a_ladder_that_does_not_fit_in_memory_is_refused_by_its_rungs(ladder, li
 def test_a_ladder_that_does_not_fit_the_gpu_is_refused_by_its_rungs(model):
     ladder = Ladder.of([Rung(model, "float32"), Rung(model, "bfloat16")])
     with pytest.raises(TierserveError, match=r"906m:bfloat16 2,280, .*906m:float32 4,560.*Leave out a rung"):
-        fit.gpu_frames(ladder, 8192, 256, 8 * GB, None)
+        fit.gpu_frames(ladder, 8192, 256, 512, 8 * GB, None)
 
 
 def test_a_lone_model_is_refused_only_if_swap_cannot_hold_it_either(model):

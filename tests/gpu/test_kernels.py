@@ -178,13 +178,13 @@ def test_an_upload_of_what_changed_leaves_what_a_whole_upload_would():
                 ((rng.integers(2), rng.choice([1, 1, 3, 20])) for _ in range(rng.integers(1, 4))), reverse=True
             )
             (batch,) = batches_of(spec, setup, [runs], rng.choice([32, 48]))
-        pages = batch.pages + 1 if rng.random() < 0.3 else batch.pages.copy()
-        batch = replace(batch, starts=batch.starts + 1, tokens=rng.permutation(batch.tokens), pages=pages)
+        rows = rng.permutation(8)[: len(batch.tiers)].astype(np.int32) if rng.random() < 0.3 else batch.page_rows
+        batch = replace(batch, starts=batch.starts + 1, tokens=rng.permutation(batch.tokens), page_rows=rows)
         whole = Descriptor(spec, setup, 64, (4, 16))
         for each in (kept, whole):
             each.words[each.sections["tokens"]] = -1
             each.upload(batch)
-        used = {"pages": pages.size, "output_rows": len(batch.output_rows), "output_tiers": len(batch.output_rows)}
+        used = {"output_rows": len(batch.output_rows), "output_tiers": len(batch.output_rows)}
         used |= {f"{kind}_pieces": 4 * int(whole[f"{kind}_count"]) for kind in ("short", "long")}
         for name in whole.sections:
             count = used.get(name, None if name.endswith(("stairs", "count")) else len(batch.tokens))

@@ -25,6 +25,7 @@ class Setup:
     max_outputs: int  # in a step; it bounds the runs too
     sampled_ids: int  # ids from here on are never sampled
     most_tokens: int = 2**30  # that the KV pool could hold of one sequence
+    page_rows: int = 512  # the sequences that may hold pages at once
 
     def context(self, spec: Spec) -> int:
         """The longest sequence. A rotary table for all of a model's context could take hundreds of megabytes."""

@@ -22,12 +22,19 @@ class Batch:
     tiers: Ints  # [runs]
     starts: Ints  # [runs] the position of the run's first token; the KV before it is in the cache
     lengths: Ints  # [runs]
-    pages: Ints  # [runs, kv_heads, blocks]; stale past the run's last position and its tier's heads
+    pages: Ints  # [page rows, kv_heads, blocks]; stale past a run's last position and its tier's heads
     tokens: Ints  # [rows]
     carried: Ints  # [rows] the output of the previous step whose sample is this row's token, or -1
     output_rows: Ints  # [outputs]
     output_tiers: Ints  # [outputs]
     horizons: Ints | None = None  # [runs] as `Lineup.horizon` gives them; None if no sequence has passed the first
+    page_rows: Ints | None = None  # [runs] None if they have the first rows, in order
+    page_stamps: NDArray[np.int64] | None = None  # [runs] a row is as it was when it last had the same stamp
+
+    @property
+    def run_rows(self) -> Ints:
+        """Each run's row of `pages`."""
+        return np.arange(len(self.tiers), dtype=np.int32) if self.page_rows is None else self.page_rows
 
     @property
     def row_tiers(self) -> Ints:

@@ -29,10 +29,10 @@ Loader = Callable[[Sequence[tuple[Network, Setup]], KVLayout], Backends]
 
 
 def choose_backends(
-    ladder: Ladder, *, device: str, backend: str, threads: int | None, kv_cache_mb: float | None
+    ladder: Ladder, *, device: str, backend: str, threads: int | None, kv_cache_mb: float | None, page_rows: int = 0
 ) -> Backends:
     """Whatever cannot run or does not fit is refused before any weights load."""
-    return build_backends(ladder, choose_setup(ladder, device, threads, kv_cache_mb), backend)
+    return build_backends(ladder, choose_setup(ladder, device, threads, kv_cache_mb, page_rows), backend)
 
 
 def choose_device(device: str) -> str:
@@ -43,17 +43,20 @@ def choose_device(device: str) -> str:
     return device
 
 
-def choose_setup(ladder: Ladder, device: str, threads: int | None, kv_cache_mb: float | None) -> Setup:
+def choose_setup(
+    ladder: Ladder, device: str, threads: int | None, kv_cache_mb: float | None, page_rows: int = 0
+) -> Setup:
     """The top rung's."""
-    device = choose_device(device)
+    device, page_rows = choose_device(device), max(page_rows, MAX_OUTPUTS)  # a step has a row for each run
     given = None if kv_cache_mb is None else fit.given_frames(ladder, kv_cache_mb)
     if device == "cuda":
         rows, (free, _) = GPU_ROWS, torch.cuda.mem_get_info()
-        frames = fit.gpu_frames(ladder, rows, MAX_OUTPUTS, free, given)
+        frames = fit.gpu_frames(ladder, rows, MAX_OUTPUTS, page_rows, free, given)
     else:
         rows, frames = CPU_ROWS, fit.cpu_frames(ladder, fit.memory_limit(), fit.swap_bytes(), given)
     threads, top = threads or available_threads(), ladder.rungs[-1]
-    return Setup(torch.device(device), top.dtype, threads, frames, rows, MAX_OUTPUTS, _sampled_ids(ladder, -1))
+    sampled_ids = _sampled_ids(ladder, -1)
+    return Setup(torch.device(device), top.dtype, threads, frames, rows, MAX_OUTPUTS, sampled_ids, page_rows=page_rows)
 
 
 def build_backends(ladder: Ladder, setup: Setup, name: str) -> Backends:

@@ -44,12 +44,11 @@ def activation_bytes(rung: Rung, max_rows: int, max_outputs: int) -> int:
     return max_rows * row + LOGIT_COPIES * max_outputs * spec.vocab_size * 4
 
 
-def page_table_bytes(ladder: Ladder, frames: int, max_rows: int, max_outputs: int) -> int:
-    """On a GPU each graph has a table that fits the longest sequences, which at 131,072 tokens is hundreds of MB."""
-    runs = sum(min(2**power, max_outputs) for power in range(max_rows.bit_length()))  # a graph for each power of two
+def page_table_bytes(ladder: Ladder, frames: int, page_rows: int) -> int:
+    """On a GPU each rung has a table that fits the longest sequences, which at 131,072 tokens is 70 MB or more."""
     specs = zip((rung.model.spec for rung in ladder.rungs), ladder.kv_layout().pagings, strict=True)
     pages = (min(spec.tiers[-1].kv_heads * blocks_for(spec.seq_len), frames * len(p.offsets)) for spec, p in specs)
-    return runs * sum(pages) * 4
+    return page_rows * sum(pages) * 4
 
 
 def process_bytes(ladder: Ladder) -> int:
@@ -96,13 +95,13 @@ def cpu_frames(ladder: Ladder, limit: int, swap: int | None, given: int | None) 
     )
 
 
-def gpu_frames(ladder: Ladder, max_rows: int, max_outputs: int, free: int, given: int | None) -> int:
+def gpu_frames(ladder: Ladder, max_rows: int, max_outputs: int, page_rows: int, free: int, given: int | None) -> int:
     """The `given` frames, or by default as many as fit in `free` bytes."""
     activations = sum(activation_bytes(rung, max_rows, max_outputs) for rung in ladder.rungs)
     room = int(free * USABLE_SHARE) - sum(map(weight_bytes, ladder.rungs)) - activations
     frame = ladder.kv_layout().frame_bytes
     most = max(room, 0) // frame
-    tables = page_table_bytes(ladder, min(given or most, most), max_rows, max_outputs)
+    tables = page_table_bytes(ladder, min(given or most, most), page_rows)
     activations, room = activations + tables, room - tables
     needed = (given or block_frames(ladder)) * frame
     if room >= needed:

@@ -164,7 +164,10 @@ class _Step:
         skipped = np.maximum(self.batch.starts[runs] + 1 - window, 0) // PAGE_TOKENS
         starts = self.batch.starts[runs] - skipped * PAGE_TOKENS
         kv_heads = self.spec.tiers[tier].kv_heads
-        table, firsts = self._indices(self.batch.pages[runs, :kv_heads]), self._indices(skipped)[:, None, None]
+        table, firsts = (
+            self._indices(self.batch.pages[self.batch.run_rows[runs], :kv_heads]),
+            self._indices(skipped)[:, None, None],
+        )
 
         def slots(positions: Tensor) -> tuple[Tensor, Tensor]:
             return table.take_along_dim(firsts + positions[:, None] // PAGE_TOKENS, 2), positions[:, None] % PAGE_TOKENS

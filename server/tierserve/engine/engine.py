@@ -15,7 +15,7 @@ from tierserve.engine.validation import validate
 from tierserve.model.ladder import Ladder
 from tierserve.scheduling.costs import StepCosts
 from tierserve.scheduling.messages import Admission, Load, Quote, Refusal, Report, Request
-from tierserve.scheduling.scheduler import Limits, Scheduler
+from tierserve.scheduling.scheduler import Limits, Scheduler, page_rows
 from tierserve.scheduling.step import Step
 
 log = logging.getLogger("tierserve.engine")
@@ -35,7 +35,12 @@ class Engine:
     ) -> None:
         self.lineup, self._clock = ladder.lineup, clock
         self.backends = backends or choose_backends(
-            ladder, device=config.device, backend=config.backend, threads=config.threads, kv_cache_mb=config.kv_cache_mb
+            ladder,
+            device=config.device,
+            backend=config.backend,
+            threads=config.threads,
+            kv_cache_mb=config.kv_cache_mb,
+            page_rows=page_rows(config.max_running),
         )
         setup = self.backends.rungs[0].setup
         self.overlap = setup.device.type == "cuda"  # launch a step before reading the last

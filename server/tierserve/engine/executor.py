@@ -136,11 +136,15 @@ class Executor:
         if top.vocab_size < self._most_ids:  # a rung reads an id that only larger rungs have as its id 0
             tokens[tokens >= top.vocab_size] = 0
             samples = None if samples is None else samples * (samples < top.vocab_size)
-        levels, starts, lengths = np.array([self._levels[runs.tiers], runs.starts, runs.lengths], np.int32)
-        pages = self._cache.table(runs.page_rows, top.kv_heads, int(ends.max()))
-        output_rows, output_levels = np.array([rows, self._levels[tiers]], np.int32)
+        by_run = self._levels[runs.tiers], runs.starts, runs.lengths, runs.page_rows
+        levels, starts, lengths, page_rows = np.array(by_run, np.int32)
+        pages, stamps = self._cache.table(top.kv_heads, int(ends.max())), self._cache.stamps(runs.page_rows, ends)
+        outputs = np.array([rows, self._levels[tiers]], np.int32)
         horizons = table.horizon[runs.slots].astype(np.int32) if self._has_horizons else None
-        return Batch(levels, starts, lengths, pages, tokens, carried, output_rows, output_levels, horizons), samples
+        batch = Batch(
+            levels, starts, lengths, pages, tokens, carried, outputs[0], outputs[1], horizons, page_rows, stamps
+        )
+        return batch, samples
 
     def _draws(self, slots: Ints, positions: Ints) -> Draws:
         temperature, top_k, top_p, min_p = self._table.filters.take(slots, 1).astype(np.float32)

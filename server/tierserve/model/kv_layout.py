@@ -47,6 +47,8 @@ class Paging:
         return -(-heads // len(self.offsets))
 
     def pages(self, frames: list[int], heads: int) -> list[int]:
+        if self.offsets == (0,) and self.frame_stride == 1:  # as for a lone model
+            return frames[:heads]
         return [frame * self.frame_stride + offset for frame in frames for offset in self.offsets][:heads]
 
 

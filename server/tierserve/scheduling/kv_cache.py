@@ -77,6 +77,7 @@ class KVCache:
         self.least_capacity = int(self.capacities.min())
         heads, longest = max(tier.kv_heads for tier in lineup.tiers), min(lineup.seq_len, int(self.capacities.max()))
         self._table = np.zeros((leases, heads, blocks_for(longest)), np.int32)
+        self._writes = np.zeros(leases, np.int64)  # to each row of the table
         self._free_rows = list(reversed(range(leases)))
         self._free = list(reversed(range(layout.frames)))  # a stack, so that a quiet server touches little memory
         self._cached: dict[Key, Strip] = {}
@@ -85,8 +86,12 @@ class KVCache:
         self._owners: list[int] | None = [-1] * layout.frames if len(layout.pagings) > 1 else None
         self._stale = list[int]()
 
-    def table(self, rows: NDArray[np.int64], heads: int, tokens: int) -> NDArray[np.int32]:
-        return self._table[:, :heads, : blocks_for(tokens)][rows]
+    def table(self, heads: int, tokens: int) -> NDArray[np.int32]:
+        return self._table[:, :heads, : blocks_for(tokens)]
+
+    def stamps(self, rows: NDArray[np.int64], ends: NDArray[np.int64]) -> NDArray[np.int64]:
+        """For each row, a number that changes when the row does, or when a run reaches further into it."""
+        return self._writes[rows] * self._table.shape[2] + (ends - 1) // PAGE_TOKENS
 
     def take_stale(self) -> list[int]:
         """The frames to zero before the next step, because another rung's bytes could read as NaN."""
@@ -142,11 +147,13 @@ class KVCache:
                     self._owners[frame] = tier
                     self._stale.append(frame)
         heads, _, paging = self._groups[tier]
-        for block in range(first, blocks):
-            frames = taken[(block - first) * each : (block - first + 1) * each]
+        parts = [(held, self._groups[group].frames) for group, held in lease.strips.items()]
+        for block, start in enumerate(range(0, needed, each), first):
+            frames = taken[start : start + each]
             self._table[lease.row, : heads.stop, block] = paging.pages(frames, heads.stop)
-            for group, held in lease.strips.items():
-                held.append(Strip(frames[self._groups[group].frames]))
+            for held, part in parts:
+                held.append(Strip(frames[part]))
+        self._writes[lease.row] += 1
         lease.capacity = blocks * PAGE_TOKENS
         return True
 
@@ -197,6 +204,7 @@ class KVCache:
         if strips:
             cells = self._table[lease.row, self._groups[group].heads, first : first + len(strips)]
             cells.T[:] = self._pages(group, strips)
+            self._writes[lease.row] += 1
 
     def _hold(self, strip: Strip) -> None:
         if not strip.holders and strip.key:

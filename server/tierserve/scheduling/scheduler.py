@@ -43,12 +43,17 @@ class Limits:
     policy: Policy = field(default_factory=Policy)
 
 
+def page_rows(max_running: int) -> int:
+    """The rows of the page table. A drafter may need one of its own."""
+    return max_running + MAX_SEQUENCES
+
+
 class Scheduler:
     def __init__(
         self, lineup: Lineup, layout: KVLayout, costs: StepCosts, limits: Limits, spell: abc.Callable[[int], str]
     ) -> None:
         self._limits, policy, tiers = limits, limits.policy, len(lineup.tiers)
-        self.table, self.cache = RequestTable(tiers), KVCache(lineup, layout, limits.max_running + MAX_SEQUENCES)
+        self.table, self.cache = RequestTable(tiers), KVCache(lineup, layout, page_rows(limits.max_running))
         self.state = state = State(
             policy, lineup, self.table, costs, Traffic(policy, tiers), self.cache, limits.max_running
         )

@@ -62,7 +62,8 @@ class NativeBackend:
             carried = previous.numpy()[batch.carried].clip(0)  # NOT_FINITE is read as id 0
             tokens = np.where(batch.carried < 0, tokens, carried).astype(np.int32)
         runs = batch.tiers, batch.starts, batch.angle_starts(self._short_context), batch.lengths
-        self._program.forward(*runs, batch.pages, tokens, batch.output_rows, batch.output_tiers)
+        pages = batch.pages if batch.page_rows is None else batch.pages[batch.page_rows]
+        self._program.forward(*runs, pages, tokens, batch.output_rows, batch.output_tiers)
         return torch.from_numpy(self._logits[: len(batch.output_rows)])
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:

@@ -47,6 +47,7 @@ class TritonBackend:
         rows, outputs = power_of_two(len(batch.tokens)), len(batch.output_rows)
         recording = self.recordings[rows]
         recording.step.upload(batch)
+        self.memory.page_table.upload(batch)
         if previous is not None:
             self.memory.previous[: len(previous)].copy_(previous)
         self.replays[rows]()

@@ -1,10 +1,9 @@
-"""The step descriptor: all that the kernels know of a batch, in one buffer that takes one copy.
+"""The step descriptor: all that the kernels know of a batch but its pages, in one buffer that takes one copy.
 
 Most steps differ from the one before only in their tokens and positions. So a copy of the buffer stays on the host, its
-sections are in order of how often they change, and an upload ends after the last that did.
+sections for those come first, and an upload ends after them unless the rest changed too.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +13,9 @@ from torch import Tensor
 from tierserve.backends.base import Setup
 from tierserve.backends.batch import Batch, Ints, stairs
 from tierserve.backends.triton.tiles import SHORT_RUN
-from tierserve.model.kv_layout import PAGE_TOKENS
 from tierserve.model.spec import Spec
 
-PIECE_FIELDS = 4  # first row, rows, run, KV heads
+PIECE_FIELDS = 4  # first row, rows, row of the page table, KV heads
 
 
 def staging(words: int, device: torch.device) -> Tensor:
@@ -30,7 +28,7 @@ def staging(words: int, device: torch.device) -> Tensor:
 
 
 class _Shape(NamedTuple):
-    """What follows from a batch's tiers, lengths and outputs."""
+    """What follows from a batch's tiers, lengths, page rows and outputs."""
 
     key: list[bytes]
     row_runs: Ints
@@ -47,36 +45,32 @@ class Descriptor:
         self.kv_heads = np.array([tier.kv_heads for tier in spec.tiers], np.int32)
         self.outputs = min(setup.max_outputs, rows * len(spec.tiers))
         self.long_pieces = rows // (SHORT_RUN + 1) + rows // piece_rows[1]
-        runs, blocks = min(rows, setup.max_outputs), math.ceil(setup.context(spec) / PAGE_TOKENS)
         sizes = {
             **dict.fromkeys(
-                ["tokens", "carried", "positions", "angle_rows", "row_tiers", "row_heads", "row_runs"], rows
+                ["tokens", "carried", "positions", "angle_rows", "row_tiers", "row_heads", "page_rows"], rows
             ),
             **dict.fromkeys(["row_stairs", "output_stairs"], len(spec.tiers) + 1),  # so entry 0 is the count
-            **dict.fromkeys(["block_count", "short_count", "long_count"], 1),
+            **dict.fromkeys(["short_count", "long_count"], 1),
             **dict.fromkeys(["output_rows", "output_tiers"], self.outputs),
             "short_pieces": rows * PIECE_FIELDS,
             "long_pieces": max(self.long_pieces, 1) * PIECE_FIELDS,
-            "pages": runs * spec.tiers[-1].kv_heads * blocks,
         }
         self.sections, end = {}, 0
         for name, size in sizes.items():
             self.sections[name] = slice(end, end + size)
             end += -(-size // 4) * 4  # Triton compiles a kernel anew for a pointer that is not 16-byte aligned
         self.words = torch.zeros(end, dtype=torch.int32, device=setup.device)
-        self._copy = np.zeros(self.sections["pages"].start, np.int32)
+        self._copy = np.zeros(end, np.int32)
         self._host = {name: self._copy[section] for name, section in self.sections.items()}
-        self._pages = np.empty(0, np.int32)  # as they are on the device
-        self.shape = _Shape([], self._pages, self._pages, 0)
+        self.shape = _Shape([], self._copy[:0], self._copy[:0], 0)
 
     def __getitem__(self, name: str) -> Tensor:
         return self.words[self.sections[name]]
 
     def upload(self, batch: Batch) -> None:
-        """Keeps `batch.pages`, which must not change afterwards."""
         host, rows, end = self._host, len(batch.tokens), self.sections["row_tiers"].start
-        key = [each.tobytes() for each in (batch.tiers, batch.lengths, batch.output_rows, batch.output_tiers)]
-        if reshaped := key != self.shape.key:
+        layout = batch.tiers, batch.lengths, batch.run_rows, batch.output_rows, batch.output_tiers
+        if (key := [each.tobytes() for each in layout]) != self.shape.key:
             self._lay_out(batch, key)
             end = len(self._copy)
         _, runs, offsets, _ = self.shape
@@ -84,30 +78,21 @@ class Descriptor:
         host["positions"][:rows] = host["angle_rows"][:rows] = batch.starts.take(runs) + offsets
         if batch.horizons is not None:
             host["angle_rows"][:rows] = batch.angle_starts(self.short_context).take(runs) + offsets
-
-        pages = batch.pages
-        moved = pages is not self._pages and (reshaped or not np.array_equal(pages, self._pages))
-        if moved:
-            host["block_count"][0], end = pages.shape[2], len(self._copy)
-        self._pages = pages
-        staged = staging(end + pages.size * moved, self.words.device)
-        words = staged.numpy()
-        words[:end] = self._copy[:end]
-        if moved:
-            words[end:] = pages.ravel()
-        self.words[: len(words)].copy_(staged, non_blocking=True)  # raises if the batch is too big
+        staged = staging(end, self.words.device)
+        staged.numpy()[:] = self._copy[:end]
+        self.words[:end].copy_(staged, non_blocking=True)
 
     def _lay_out(self, batch: Batch, key: list[bytes]) -> None:
         runs, first_rows, tiers = batch.row_runs, batch.first_rows, len(self.kv_heads)
         row_tiers, output_stairs = batch.tiers.take(runs), stairs(batch.output_tiers, tiers)
-        whole = np.array([first_rows, batch.lengths, np.arange(len(first_rows)), self.kv_heads.take(batch.tiers)]).T
+        whole = np.array([first_rows, batch.lengths, batch.run_rows, self.kv_heads.take(batch.tiers)]).T
         whole, long = whole[(-batch.starts).argsort()], batch.lengths.max() > SHORT_RUN  # the longest work goes first
         short_pieces = _cut(whole[whole[:, 1] <= SHORT_RUN] if long else whole, self.piece_rows[0])
         long_pieces = _cut(whole[whole[:, 1] > SHORT_RUN], self.piece_rows[1]) if long else whole[:0]
         sections = {
             "row_tiers": row_tiers,
             "row_heads": self.kv_heads.take(row_tiers),
-            "row_runs": runs,
+            "page_rows": batch.run_rows.take(runs),
             "row_stairs": stairs(row_tiers, tiers),
             "output_stairs": output_stairs,
             "output_rows": batch.output_rows,

@@ -9,6 +9,7 @@ from torch import Tensor
 from tierserve.backends.base import Setup, lone_layout
 from tierserve.backends.kv_pool import KVPool
 from tierserve.backends.loading import float_type
+from tierserve.backends.triton.page_table import PageTable
 from tierserve.backends.triton.weights import Weights, pitch
 from tierserve.model.spec import Spec
 
@@ -29,6 +30,7 @@ class Memory:
         self.device, self.dtype = setup.device, float_type(setup.dtype)
         self.weights = Weights(spec, self.device, setup.dtype, setup.context(spec))
         self.cache = workspace.pool.layers(rung, self.dtype)
+        self.page_table = PageTable(spec, setup)
         self.previous = torch.zeros(setup.max_outputs, dtype=torch.int64, device=self.device)
         self.logits = torch.zeros(setup.max_outputs, pitch(spec.vocab_size), device=self.device)
         self.activations = workspace.activations

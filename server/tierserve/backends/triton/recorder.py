@@ -108,9 +108,8 @@ class Recorder:
             "FEATURES": self.short.depth,
             "DEPENDENT": self.target.overlaps_kernels,
         }
-        paging = dict(
-            queries=queries, cache=self.memory.cache[attention.layer], **self._sections("pages", "block_count")
-        )
+        pages, cache = self.memory.page_table.pages, self.memory.cache[attention.layer]
+        paging = {"queries": queries, "cache": cache, "pages": pages, "blocks": pages.shape[2]}
         result = {
             "partials": self.memory.activation("partials", (entries * spec.head_dim,), torch.float32),
             "statistics": self.memory.activation("statistics", (entries * 2,), torch.float32),
@@ -143,7 +142,7 @@ class Recorder:
             q_gain=gain(attention.q_gain, self.top.heads),
             k_gain=gain(attention.k_gain, self.top.kv_heads),
             angles=angles,
-            **self._sections("positions", "angle_rows", "row_heads", "row_runs", row_count="row_stairs"),
+            **self._sections("positions", "angle_rows", "row_heads", "page_rows", row_count="row_stairs"),
             eps=self.spec.norm_eps,
             RECORDS=count,
             KV_HEADS=self.top.kv_heads,

@@ -24,7 +24,7 @@ def paged_attention(
     piece_count: tl.tensor,
     positions: tl.tensor,
     pages: tl.tensor,
-    block_count: tl.tensor,
+    blocks: tl.tensor,
     record_pitch: tl.tensor,
     pitch: tl.tensor,
     scale: tl.tensor,
@@ -51,7 +51,6 @@ def paged_attention(
     lanes, features = tl.arange(0, QUERIES), tl.arange(0, FEATURES)[None, :]
     tokens, members = lanes // GROUP, lanes % GROUP
     heads = kv_head * GROUP + members
-    blocks = tl.load(block_count)
     for index in range(tl.program_id(1), tl.load(piece_count), tl.num_programs(1)):
         piece = pieces + index * PIECE_FIELDS
         rows, length, position = tl.load(piece) + tokens, tl.load(piece + 1), tl.load(positions + tl.load(piece))

@@ -48,9 +48,9 @@ def rotate_and_store(
     positions: tl.tensor,
     angle_rows: tl.tensor,
     row_heads: tl.tensor,
-    row_runs: tl.tensor,
+    page_rows: tl.tensor,
     pages: tl.tensor,
-    block_count: tl.tensor,
+    blocks: tl.tensor,
     row_count: tl.tensor,
     record_pitch: tl.tensor,
     query_pitch: tl.tensor,
@@ -73,7 +73,7 @@ def rotate_and_store(
     rows, heads, part = indices // KV_HEADS, indices % KV_HEADS, tl.program_id(1)
     live = heads < tl.load(row_heads + rows, rows < tl.load(row_count), other=0)
     position = tl.load(positions + rows, live, other=0)
-    table = pages + (tl.load(row_runs + rows, live, other=0) * KV_HEADS + heads) * tl.load(block_count)
+    table = pages + (tl.load(page_rows + rows, live, other=0) * KV_HEADS + heads) * blocks
     page = tl.load(table + position // PAGE, live, other=0).to(tl.int64)
     rows, heads, position, page = rows[:, None], heads[:, None], position[:, None], page[:, None]
     features = tl.arange(0, FEATURES // 2)[None, :]
