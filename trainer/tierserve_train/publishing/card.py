@@ -1,11 +1,14 @@
 """The model card."""
 
+import json
 import re
+import shlex
 
 from tierserve.model.layout import tier_parameters
 from tierserve.model.model import Model
 from tierserve.model.spec import Family
 from tierserve_train.progress import table
+from tierserve_train.publishing.ordinary import ordinary_config
 from tierserve_train.runs.checkpoints import Checkpoint
 from tierserve_train.runs.lineage import Lineage, Stage, lineage_of
 from tierserve_train.scoring import Scores
@@ -16,7 +19,6 @@ FAMILY_NAMES = {
     Family.STANDALONE: "Standalone",
     Family.MATFORMER: "MatFormer",
     Family.FULLY_ELASTIC: "fully elastic",
-    Family.LLAMA: "Llama",
 }
 OPENINGS = {
     "pretrained": "Trained from scratch",
@@ -44,14 +46,34 @@ def model_card(model: Model, checkpoint: Checkpoint | None, scores: Scores | Non
     sections = [
         "\n".join(["---", *metadata, "---"]),
         f"# {model.name}",
-        f"A {FAMILY_NAMES[spec.family]} language model with {spec.n_layers} layers, a context of {spec.seq_len:,} "
-        f"tokens and a vocabulary of {spec.vocab_size:,}.",
+        f"A {FAMILY_NAMES.get(spec.family) or _code(spec.architecture)} language model with {spec.n_layers} layers, "
+        f"a context of {spec.seq_len:,} tokens and a vocabulary of {spec.vocab_size:,}.",
         table(header, rows),
-        f"## Use\n\n```sh\ntierserve serve {model.name}\n```",
-        f"## Training\n\n{_training(lineage_of(model), checkpoint)}",
-        f"## Credit\n\nThe method is from {PAPER}.",
+        f"## Use\n\n```sh\ntierserve serve {shlex.quote(model.name)}\n```",
     ]
+    if spec.type != "llama" or ordinary_config(spec):
+        sections.append(_in_transformers(model))
+    if spec.type != "llama":  # an ordinary model was not trained by us, nor by the paper's method
+        sections.append(f"## Training\n\n{_training(lineage_of(model), checkpoint)}")
+        sections.append(f"## Credit\n\nThe method is from {PAPER}.")
     return "\n\n".join(sections) + "\n"
+
+
+def _in_transformers(model: Model) -> str:
+    source, tier = json.dumps(model.name, ensure_ascii=False), ""
+    if model.spec.type != "llama":
+        source, tier = f"{source}, trust_remote_code=True", f', tier="{model.spec.tiers[0].name}"'
+    return (
+        f"Or in transformers{', at any tier' * bool(tier)}:\n\n"
+        "```python\n"
+        "from transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
+        f"tokenizer = AutoTokenizer.from_pretrained({source})\n"
+        f"model = AutoModelForCausalLM.from_pretrained({source}{tier})\n"
+        'inputs = tokenizer("Once upon a time", return_tensors="pt")\n'
+        "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=32)[0]))\n"
+        "```\n\n"
+        "From the hub, give the repository's id in place of the folder's name."
+    )
 
 
 def _training(lineage: Lineage, checkpoint: Checkpoint | None) -> str:
@@ -62,11 +84,12 @@ def _training(lineage: Lineage, checkpoint: Checkpoint | None) -> str:
             return unknown
         taken = f"{checkpoint.step:,} of {checkpoint.config.schedule.steps:,} steps"
         return f"Their last run of `tierserve-train` took {taken}. {unknown}"
-    steps = (
-        [f"Started as {_code(lineage[0].source)}, whose own training was not recorded."] if lineage[0].source else []
-    )
+    source = lineage[0].source
+    steps = [f"Started as {_code(source)}, whose own training was not recorded."] if source else []
     steps += map(_stage, lineage)
-    return "With `tierserve-train`, oldest first:\n\n" + "\n".join(f"{n}. {step}" for n, step in enumerate(steps, 1))
+    return "Its history, as `tierserve-train` recorded it:\n\n" + "\n".join(
+        f"{n}. {step}" for n, step in enumerate(steps, 1)
+    )
 
 
 def _stage(stage: Stage) -> str:
