@@ -41,6 +41,21 @@ class Server:
     def log(self):
         return self.log_path.read_text()
 
+    @contextmanager
+    def capped(self, *, megabytes, cpu_seconds):
+        """Fails if the HTTP process grows or computes more in the block. One that runs away is stopped at 2 GB more."""
+        process, status = psutil.Process(self.process.pid), Path(f"/proc/{self.process.pid}/status")
+        status.with_name("clear_refs").write_text("5")  # resets the peak
+        before, cpu, limits = process.memory_info(), sum(process.cpu_times()[:2]), process.rlimit(psutil.RLIMIT_DATA)
+        process.rlimit(psutil.RLIMIT_DATA, (before.data + 2**31, limits[1]))
+        try:
+            yield
+        finally:
+            process.rlimit(psutil.RLIMIT_DATA, limits)
+        peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1])
+        assert (peak - before.rss) / 1e6 < megabytes
+        assert sum(process.cpu_times()[:2]) - cpu < cpu_seconds
+
     def samples(self):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         return [sample for family in families for sample in family.samples]

@@ -6,6 +6,8 @@ import time
 from benchmarks.stand_in import StandIn, main
 from tierserve.scheduling.messages import Ending, Refusal
 
+NOISE = (b"~" * 999 + b"\n") * 20_000
+
 
 class Scripted(StandIn):
     def __init__(self, *arguments):
@@ -16,6 +18,10 @@ class Scripted(StandIn):
         match requests[0].cache_salt:
             case "busy":
                 return Refusal("budget", 0, 0.25, 1.5)
+            case "noisy":
+                for descriptor in (1, 2):
+                    with open(descriptor, "wb", closefd=False) as output:
+                        output.write(NOISE)
             case "unadmittable":
                 raise KeyError("a fault in admission")
         return super().submit(requests)

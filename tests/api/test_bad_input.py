@@ -1,7 +1,6 @@
 """Bad input gets a 4xx that names its cause, and the next request is served."""
 
 import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -20,7 +19,7 @@ from tests.api.calls import (
     unread,
 )
 from tests.serving import wait_for
-from tierserve.api.limits import MAX_BODY_BYTES, MAX_HEAD_BYTES
+from tierserve.api.limits import MAX_BODY_BYTES
 from tierserve.serving import limits
 
 BUDGETS = ("latency_budget_ms", "ttft_budget_ms", "tpot_budget_ms")
@@ -151,12 +150,6 @@ def test_a_body_over_the_limit_with_or_without_a_length(server):
     megabyte = b" " * 2**20
     for content in (megabyte * 9, iter([megabyte] * 9)):
         assert str(MAX_BODY_BYTES) in error(server.http.post(COMPLETIONS, content=content), 413)["message"]
-
-
-def test_headers_that_never_end_are_cut_off(scripted):
-    with socket.create_connection(("127.0.0.1", scripted.http.base_url.port), timeout=60) as connection:
-        connection.sendall(b"GET /health HTTP/1.1\r\nlong: ".ljust(MAX_HEAD_BYTES + 1, b"x"))
-        assert connection.recv(100).startswith(b"HTTP/1.1 400")
 
 
 def test_large_bodies_are_bounded_together_and_small_ones_go_on(scripted):

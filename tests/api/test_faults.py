@@ -49,9 +49,10 @@ def test_a_disconnect_before_admission_and_one_in_mid_body(scripted):
         with unread(scripted, prompt="a", max_tokens=200):
             scripted.http.get("/health")
         wait_for(lambda: scripted.metric("requests_total", outcome="aborted") == before + 1)
+    before = scripted.metric("http_errors_total", status="408")
     with socket.create_connection(("127.0.0.1", scripted.http.base_url.port)) as connection:
         connection.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: test\r\ncontent-length: 99\r\n\r\n{")
-    wait_for(lambda: scripted.metric("http_errors_total", status="408") == 1)
+    wait_for(lambda: scripted.metric("http_errors_total", status="408") == before + 1)
     wait_until_idle(scripted)
 
 

@@ -15,6 +15,7 @@ from tierserve.api.openai import routes as openai
 from tierserve.api.operations import catalog, tokenizing
 from tierserve.api.service import Service
 
+METHODS = ["GET", "HEAD", "POST"]
 # The headers that a page on another origin may read.
 EXPOSED = ["request-id", "retry-after", "retry-after-ms", "x-request-id", "x-should-retry", unknown_fields.HEADER]
 
@@ -34,12 +35,11 @@ def create_app(service: Service) -> FastAPI:
         app.include_router(routes.router)
     app.add_middleware(Gate, service)
     if origins := service.settings.cors_origins:  # outside the gate, since a browser's preflight carries no key
-        app.add_middleware(
-            CORSMiddleware, origins, allow_methods=["GET", "POST"], allow_headers=["*"], expose_headers=EXPOSED
-        )
+        app.add_middleware(CORSMiddleware, origins, allow_methods=METHODS, allow_headers=["*"], expose_headers=EXPOSED)
     return app
 
 
 async def _no_such_route(_: Request, error: HTTPException) -> NoReturn:
     """Passes the router's 404 and 405 on to the gate, which gives every error its shape."""
-    raise ApiError(error.status_code, f"{error.detail}. The routes are listed at /docs.", headers=error.headers)
+    headers = {"allow": "GET, HEAD"} if error.headers == {"Allow": "GET"} else error.headers
+    raise ApiError(error.status_code, f"{error.detail}. The routes are listed at /docs.", headers=headers)

@@ -7,35 +7,41 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import orjson
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Scope
 
 from tierserve.api.errors import ApiError, retry_in
-from tierserve.api.limits import MAX_BODY_BYTES, MAX_BODY_SECONDS, MAX_HELD_BYTES, MAX_NESTING
+from tierserve.api.limits import MAX_BODY_BYTES, MAX_HELD_BYTES, MAX_NESTING
 from tierserve.errors import InvalidRequest
+from tierserve.serving import json_size
 
 Result = TypeVar("Result")
 
 LIGHT_BYTES = 2048  # tokenized in about the time that a hop to a thread and back takes
 HEAVY_BYTES = 256 * 1024
+SCHEMA_THREADS = 64  # they only wait, and a quick schema must find one free while slow ones take turns
 
 
 class Bodies:
     """Reads bodies, and bounds the memory of the large ones from their arrival until they are released."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
         self._held: dict[int, int] = {}  # by the identity of a request's state
 
     async def read(self, request: Request) -> bytes:
         _check_size(int(request.headers.get("content-length", 0)))
+        _check_coding(request.headers)
         body = bytearray()
         try:
-            async with asyncio.timeout(MAX_BODY_SECONDS):
+            async with asyncio.timeout(self._timeout):
                 async for chunk in request.stream():
                     body += chunk
                     self._make_room(request.scope, len(body))
         except (TimeoutError, ClientDisconnect):
-            raise ApiError(408, f"The body did not arrive whole within {MAX_BODY_SECONDS} s.", "body_timeout") from None
+            message = f"The body did not arrive whole within {self._timeout:g} s."
+            raise ApiError(408, message, "body_timeout", headers={"connection": "close"}) from None
         return bytes(body)
 
     def release(self, scope: Scope) -> None:
@@ -55,22 +61,25 @@ def _check_size(size: int) -> None:
         raise ApiError(413, f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.", "body_too_large")
 
 
+def _check_coding(headers: Headers) -> None:
+    """A few compressed kilobytes could ask for megabytes' worth of work, so no coding is taken."""
+    if headers.get("content-encoding", "").lower() not in ("", "identity"):
+        message = "The body has a Content-Encoding, which is not supported: send it uncompressed."
+        raise ApiError(415, message, "unsupported_encoding", headers={"accept-encoding": "identity"})
+    if headers.get("transfer-encoding", "chunked").lower() != "chunked":
+        message = "The only Transfer-Encoding that is supported is chunked: send the body uncompressed."
+        raise ApiError(400, message, "unsupported_encoding")
+
+
 def parse_json(body: bytes) -> Any:
+    json_size.check_size([body], "the body")
     try:
         data = orjson.loads(body.removeprefix(BOM_UTF8))
     except orjson.JSONDecodeError as error:
         raise InvalidRequest(f"The body is not valid JSON: {error}.") from None
-    level: list[list[Any] | dict[str, Any]] = [[data]]
-    for _ in range(MAX_NESTING + 1):
-        level = [
-            item
-            for parent in level
-            for item in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(item, (dict, list))
-        ]
-        if not level:
-            return data
-    raise InvalidRequest(f"The body is nested deeper than the limit of {MAX_NESTING} levels.")
+    if json_size.nesting(body) > MAX_NESTING:
+        raise InvalidRequest(f"The body is nested deeper than the limit of {MAX_NESTING} levels.")
+    return data
 
 
 class Lanes:
@@ -79,10 +88,11 @@ class Lanes:
     def __init__(self) -> None:
         self._ordinary = ThreadPoolExecutor(4, "ordinary")
         self._heavy = ThreadPoolExecutor(1, "heavy")
-        self._schemas = ThreadPoolExecutor(1, "schemas")
+        self._schemas = ThreadPoolExecutor(SCHEMA_THREADS, "schemas")
 
-    async def run(self, size: int, work: Callable[[], Result], *, schema: bool = False) -> Result:
-        if size <= LIGHT_BYTES and not schema:  # even a small schema can be slow to compile
+    async def run(self, size: int, work: Callable[[], Result], *, schema: bool = False, chat: bool = False) -> Result:
+        """However small, a schema or a chat waits for another process, which compiles or renders it."""
+        if size <= LIGHT_BYTES and not (schema or chat):
             return work()
         lane = self._heavy if size > HEAVY_BYTES else self._schemas if schema else self._ordinary
         return await asyncio.get_running_loop().run_in_executor(lane, work)

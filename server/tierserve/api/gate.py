@@ -59,7 +59,9 @@ class Gate:
         service.in_flight += 1
         try:
             self._check_key(scope["path"], headers)
-            await self._app(scope, receive, send_with_headers)
+            # HEAD is answered as GET is, and the HTTP server leaves the body out.
+            routed = {**scope, "method": "GET"} if scope["method"] == "HEAD" else scope
+            await self._app(routed, receive, send_with_headers)
         except Exception as cause:
             if started:
                 raise

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ from tierserve.api.headers import unknown_headers, with_headers
 from tierserve.api.protocol import GenerationBody, Json, Wire
 from tierserve.api.service import Service, service_of
 from tierserve.errors import InvalidRequest
+from tierserve.serving.conversation import Conversation
 from tierserve.serving.fields import Fields
 from tierserve.serving.generation import Generation
 from tierserve.serving.planner import Planner
@@ -45,7 +47,8 @@ async def generate(request: Request, kind: type[Body], wire: Callable[[Body, Gen
 
     with _blaming(kind.own_names):
         body, plain, slow = await service.lanes.run(len(raw), read)
-        generation = await service.lanes.run(len(raw), lambda: planner.plan(plain, request.state.arrival), schema=slow)
+        plan = partial(planner.plan, plain, request.state.arrival)
+        generation = await service.lanes.run(len(raw), plan, schema=slow, chat=isinstance(plain.input, Conversation))
     trace_headers = {name: request.headers[name] for name in TRACE_HEADERS if name in request.headers}
     exchange = Exchange(generation, request.state.request_id, trace_headers, body.stream)
     return AnswerResponse(service, exchange, wire(body, generation, planner))
@@ -56,8 +59,11 @@ async def look_up(request: Request, kind: type[AnyBody], handle: Callable[[Plann
     service = service_of(request)
     raw = await service.bodies.read(request)
     planner = service.running().planner
-    reply = await service.lanes.run(len(raw), lambda: orjson.dumps(handle(planner, _read(request, kind, raw))))
-    return Response(reply, media_type="application/json")
+
+    def reply() -> bytes:
+        return orjson.dumps(handle(planner, _read(request, kind, raw)))
+
+    return Response(await service.lanes.run(len(raw), reply, chat=True), media_type="application/json")
 
 
 def _read(request: Request, kind: type[AnyBody], raw: bytes) -> AnyBody:

@@ -1,12 +1,17 @@
 """The server's life: listen while the engine loads, serve, then drain or fail."""
 
 import asyncio
+import ctypes
 import logging
+import math
+import platform
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import aclosing, contextmanager
+from functools import partial
 
 import uvicorn
 import uvloop
@@ -21,9 +26,11 @@ from tierserve.engine.protocol import Description, Update
 
 log = logging.getLogger("tierserve.api")
 
-# Longer than proxies keep theirs (60 to 600 s), so that we never close a connection as they reuse it.
-KEEP_ALIVE_SECONDS = 620
 BACKLOG = 4096
+# While a thread works on a large request, each callback of the event loop waits this long for the GIL. Python's
+# default is ten times as long.
+SWITCH_INTERVAL = 0.0005
+M_MMAP_THRESHOLD, LARGE_BLOCK_BYTES = -3, 128 * 1024  # the option's number in malloc.h, and its value at start-up
 
 
 class _Http(uvicorn.Server):
@@ -37,15 +44,24 @@ def serve(
     listener: socket.socket, engine: EngineProcess, settings: Settings, on_ready: Callable[[Loaded], None]
 ) -> None:
     """Returns when a signal has drained the server, and raises if the engine fails."""
+    sys.setswitchinterval(SWITCH_INTERVAL)
+    _return_large_blocks()
     uvloop.run(_serve(listener, engine, Service(settings), on_ready))
+
+
+def _return_large_blocks() -> None:
+    """Once glibc has freed a large block, it keeps those of that size for each thread, unless the threshold is set."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, LARGE_BLOCK_BYTES)
 
 
 async def _serve(
     listener: socket.socket, engine: EngineProcess, service: Service, on_ready: Callable[[Loaded], None]
 ) -> None:
+    timeouts = service.settings.timeouts
     config = uvicorn.Config(
         create_app(service),
-        http=Connection,
+        http=partial(Connection, timeouts),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         log_config=None,
@@ -53,7 +69,7 @@ async def _serve(
         proxy_headers=False,
         server_header=False,
         backlog=BACKLOG,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=math.ceil(timeouts.keep_alive),
         timeout_graceful_shutdown=1,
     )
     http = _Http(config)

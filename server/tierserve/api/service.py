@@ -1,7 +1,7 @@
 """The state that the routes share, from loading to draining."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,15 +10,17 @@ from starlette.requests import Request
 from tierserve.api.body import Bodies, Lanes
 from tierserve.api.dispatch import Dispatcher, Observer
 from tierserve.api.errors import unavailable
+from tierserve.api.limits import Timeouts
+from tierserve.api.operations.log_relay import LogRelay
 from tierserve.api.operations.metrics import Metrics
 from tierserve.api.operations.observers import Tracer, log_answer
 from tierserve.api.unknown_fields import UnknownFields
-from tierserve.engine import grammar
 from tierserve.engine.protocol import Abort, Description, Submit
 from tierserve.scheduling.budget import Budget
 from tierserve.serving.planner import Planner
 from tierserve.serving.reading import Reading
 from tierserve.serving.tiers import ServedModel
+from tierserve.text import grammars
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Settings:
     drain_delay: float = 0
     drain_timeout: float = 45
     engine_timeout: float = 30
+    timeouts: Timeouts = field(default_factory=Timeouts)
+    log_relays: Sequence[LogRelay] = ()
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class Loaded:
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.bodies = Bodies()
+        self.bodies = Bodies(settings.timeouts.body)
         self.lanes = Lanes()
         self.unknown_fields = UnknownFields()
         self.loaded: Loaded | None = None
@@ -66,7 +70,7 @@ class Service:
         observers: list[Observer] = [partial(log_answer, lineup)]
         if self._tracer:
             observers.append(partial(self._tracer.trace_answer, lineup))
-        grammar.prepare(model.vocabulary)
+        grammars.prepare(model.vocabulary)
         metrics = Metrics(model, served.name)
         planner = Planner(model, served, settings.reading)
         return Loaded(model, planner, metrics, Dispatcher(send, lineup, metrics, observers))

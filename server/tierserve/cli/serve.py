@@ -15,6 +15,8 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, get_args
 
+from tierserve.api.limits import Timeouts
+from tierserve.api.operations.log_relay import relay_output
 from tierserve.cli.columns import table
 from tierserve.cli.options import Number, OneOf, add_engine_arguments, add_reading_arguments, setting, switch
 from tierserve.engine.config import EngineConfig
@@ -66,6 +68,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     setting(group, "--drain-timeout", "how long requests then have to finish", seconds, default=45)
     patience = Number(float, 1, metavar="SECONDS")
     setting(group, "--engine-timeout", "exit if one step takes longer than this", patience, default=30)
+    wait = Number(float, 0.1, metavar="SECONDS")
+    about = "how long a client has to send a request's URL and headers"
+    setting(group, "--header-timeout", about, wait, default=Timeouts.header)
+    about = "how long a client has to send a body, and may leave a response unread"
+    setting(group, "--body-timeout", about, wait, default=Timeouts.body)
+    about = "how long a connection is kept between requests"
+    setting(group, "--keep-alive-timeout", about, wait, default=Timeouts.keep_alive)
     setting(group, "--log-format", "how to write the log", OneOf("text", "json"), default="text")
     levels = OneOf("debug", "info", "warning", "error")
     setting(group, "--log-level", "info logs a line for each request", levels, default="info")
@@ -95,7 +104,9 @@ def serve_engine(args: argparse.Namespace, launch: Launcher) -> None:
     set_up()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would take the engine's cores
     _allow_many_connections()
-    with _listen(args.host, args.port) as listener, EngineProcess(launch, set_up) as engine:
+    listener = _listen(args.host, args.port)
+    log_relays = relay_output()  # before the engine's process inherits the descriptors
+    with listener, EngineProcess(launch, set_up) as engine:
         host, port = listener.getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         log.info("Listening on %s while the model loads", url)
@@ -120,6 +131,8 @@ def serve_engine(args: argparse.Namespace, launch: Launcher) -> None:
             drain_delay=args.drain_delay,
             drain_timeout=args.drain_timeout,
             engine_timeout=args.engine_timeout,
+            timeouts=Timeouts(args.header_timeout, args.body_timeout, args.keep_alive_timeout),
+            log_relays=log_relays,
         )
         serve(listener, engine, settings, partial(_announce, args, url))
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from tierserve.errors import InvalidRequest
-from tierserve.serving import limits
+from tierserve.serving import json_size, limits
 from tierserve.serving.fields import FAIL_FAST, Fields, Name, TextOr, of_type, quoted
 from tierserve.text.reasoning import Effort
 from tierserve.text.tools import calls
@@ -148,11 +148,19 @@ class Conversation(Fields):
     add_generation_prompt: bool = True
     continue_final_message: bool = Field(False, description="Go on with the last message, and start no new turn.")
 
+    @model_validator(mode="after")
+    def _check_arguments(self) -> Self:
+        """They are JSON inside a string, which a template is given parsed."""
+        arguments = (call.function.arguments for message in self.messages for call in message.tool_calls)
+        texts = (text.encode(errors="replace") for text in arguments if isinstance(text, str))
+        json_size.check_size(texts, "the arguments of the tool calls", "messages")
+        return self
+
     def check_length(self, most: int) -> None:
         """Bounds the work of tokenizing it whole."""
         rendered = {"messages", "tools", "chat_template_kwargs"}
-        if (length := len(self.model_dump_json(include=rendered, exclude_defaults=True))) > most:
-            raise InvalidRequest(f"The conversation has {length} characters; the limit is {most}.", "messages")
+        if (length := len(self.model_dump_json(include=rendered, exclude_defaults=True).encode())) > most:
+            raise InvalidRequest(f"The conversation has {length} bytes; the limit is {most}.", "messages")
 
     @property
     def starts_turn(self) -> bool:

@@ -1,5 +1,7 @@
 """Bounds on what one request may ask for. Each lies well above real use, and docs/server.md lists them."""
 
+MAX_JSON_ITEMS = 2**20  # of all arrays and objects; a prompt's token ids are most of them
+MAX_JSON_NODES = 2**18  # keys, and values other than integers and null, which cost far more
 MAX_N = 128
 MAX_CHOICES = 256  # prompts times n
 MAX_MESSAGES = 4096

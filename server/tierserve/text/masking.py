@@ -15,6 +15,12 @@ from tierserve.errors import InvalidRequest
 _STAND_INS = range(0x20000, 0x2A6D7)
 
 
+class Masked(str):
+    """A masked copy. It has more tokens than its original, yet must be refused or cut only as that is."""
+
+    original: str
+
+
 class Masks:
     """For one vocabulary: which characters to hide."""
 
@@ -66,7 +72,9 @@ class Mask:
         text = rendered
         for stand_in, original in originals.items():
             text = text.replace(stand_in, original)
-        return text, rendered
+        masked = Masked(rendered)
+        masked.original = text
+        return text, masked
 
 
 def _is_mark(character: str) -> bool:

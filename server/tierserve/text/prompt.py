@@ -5,6 +5,10 @@ from typing import NamedTuple
 from tierserve.engine.protocol import Description
 from tierserve.errors import ContextLengthExceeded, InvalidRequest
 from tierserve.text.codec import Codec
+from tierserve.text.masking import Masked
+
+PIECE_LENGTH = 16_384  # characters; tokenizing takes about 200 bytes of memory for each token
+BYTES_PER_TOKEN = 5  # a little more than prose has, so that a prompt which fits is seldom tokenized twice
 
 
 class Prompt(NamedTuple):
@@ -21,11 +25,30 @@ def check_ids(ids: list[int], vocab_size: int, param: str) -> None:
 
 def readable_end(text: str, codec: Codec, context: int, *, truncate: bool, param: str) -> str:
     """As much of a text as a context could hold, so that megabytes need not be tokenized to be refused or cut."""
-    most = 2 * context * codec.longest
+    most = _readable_length(text.original if isinstance(text, Masked) else text, codec, context)
     if len(text) > most and not truncate:
         details = f"The prompt has {len(text)} characters, far more than that holds."
         raise ContextLengthExceeded(context, f"{details} Shorten it, or set truncate_prompt_tokens.", param)
     return text[-most:]
+
+
+def _readable_length(text: str, codec: Codec, context: int) -> int:
+    """How many characters at the text's end hold well over a context of tokens, if it has that many.
+
+    A character may be four tokens or a small part of one, so a long text is counted piece by piece from its end.
+    """
+    most = 2 * context * codec.longest
+    cheap = max(PIECE_LENGTH, BYTES_PER_TOKEN * context)
+    if len(text) <= cheap and len(text.encode(errors="replace")) <= cheap:
+        return most
+    length = tokens = 0
+    while length < min(len(text), most):
+        end = len(text) - length
+        tokens += len(codec.encode(text[max(end - PIECE_LENGTH, 0) : end], special=False))
+        length += PIECE_LENGTH
+        if tokens > 2 * context:  # the margin covers the tokens that the cuts have split
+            return min(length, most)
+    return most
 
 
 def read_prompt(

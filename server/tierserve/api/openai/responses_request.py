@@ -184,30 +184,38 @@ class ResponsesRequest(GenerationBody):
 
     def _messages(self) -> list[Json]:
         """The reasoning, text and calls of one assistant turn are separate items, and become one message."""
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        if isinstance(self.input, str):
-            return [*messages, {"role": "user", "content": self.input}]
-        for item in self.input:
+        # Texts are gathered in lists and joined once, since adding each to the last would copy them all again.
+        messages: list[Json] = [{"role": "system", "content": [self.instructions]}] if self.instructions else []
+        for item in [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
             last: Json = messages[-1] if messages else {"role": None}
             if isinstance(item, ResultItem):
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text_of(item.output)})
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": [text_of(item.output)]})
             elif isinstance(item, MessageItem) and item.role != "assistant":
                 role, text = "user" if item.role == "user" else "system", text_of(item.content)
                 if role == last["role"] == "system":  # many templates read only the first system message
-                    last["content"] += "\n\n" + text
+                    last["content"].append(text)
                 else:
-                    messages.append({"role": role, "content": text})
+                    messages.append({"role": role, "content": [text]})
             else:
                 if last["role"] != "assistant":
-                    messages.append({"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []})
+                    messages.append({"role": "assistant", "content": [], "reasoning_content": [], "tool_calls": []})
                 _add(messages[-1], item)
-        return messages
+        return list(map(_joined, messages))
 
 
 def _add(turn: Json, item: MessageItem | CallItem | ReasoningItem) -> None:
     if isinstance(item, CallItem):
         turn["tool_calls"].append({"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}})
     elif isinstance(item, ReasoningItem):
-        turn["reasoning_content"] += text_of(item.content or item.summary)
-    else:
-        turn["content"] = "\n".join(filter(None, [turn["content"], text_of(item.content)]))
+        turn["reasoning_content"].append(text_of(item.content or item.summary))
+    elif text := text_of(item.content):
+        turn["content"].append(text)
+
+
+def _joined(message: Json) -> Json:
+    if message["role"] != "assistant":
+        return message | {"content": "\n\n".join(message["content"])}
+    return message | {
+        "content": "\n".join(message["content"]),
+        "reasoning_content": "".join(message["reasoning_content"]),
+    }

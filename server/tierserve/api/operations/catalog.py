@@ -15,7 +15,6 @@ from tierserve.api.service import Loaded, service_of
 router = APIRouter(tags=["Server"])
 
 
-@router.head("/health", include_in_schema=False)
 @router.get("/health", **operation(Status))
 async def health(request: Request) -> Response:
     """Whether the engine is alive. It is while it loads, too."""
@@ -23,7 +22,6 @@ async def health(request: Request) -> Response:
     return JSONResponse({"status": "alive"})
 
 
-@router.head("/ready", include_in_schema=False)
 @router.get("/ready", **operation(Status))
 async def ready(request: Request) -> Response:
     """Whether the engine is loaded and calibrated, and the server is not draining."""
@@ -40,6 +38,7 @@ async def metrics(request: Request) -> Response:
     service = service_of(request)
     metrics = service.running().metrics
     metrics.ready.value = int(not service.draining)
+    metrics.dropped_log_lines.value = sum(relay.dropped_lines for relay in service.settings.log_relays)
     return Response(metrics.registry.render(), media_type=CONTENT_TYPE)
 
 

@@ -15,7 +15,7 @@ Outcome = Literal["completed", "truncated", "aborted", "rejected", "queue_full",
 Key = TypeVar("Key")
 Series = TypeVar("Series")
 
-ERROR_STATUSES = (400, 401, 404, 405, 408, 413, 429, 500, 503)
+ERROR_STATUSES = (400, 401, 404, 405, 408, 413, 415, 429, 500, 503)
 
 # OpenTelemetry's advised bounds for generative servers, with a few more at the fast end for GPUs and small models.
 FIRST_TOKEN_BOUNDS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
@@ -41,6 +41,9 @@ class Metrics:
         gauges("tierserve_info", "What is being served.", [info])[0].value = 1
         gauges("process_start_time_seconds", "When the server began to serve, in Unix time.")[0].value = time.time()
         [self.ready] = gauges("tierserve_ready", "1 while the server takes work, 0 while it drains.")
+        [self.dropped_log_lines] = counters(
+            "tierserve_dropped_log_lines_total", "Lines of output that were dropped because nothing read them."
+        )
 
         ends = list(product(tiers, get_args(Reason), get_args(Outcome)))
         labels = [{"tier": names[tier], "reason": reason, "outcome": outcome} for tier, reason, outcome in ends]

@@ -68,11 +68,14 @@ def _tokenize(planner: Planner, body: TokenizeRequest) -> Json:
     if body.prompt is None:
         body.check_length(MAX_TOKENIZE_LENGTH)
         ids = planner.prompter.encode(body, special=bool(body.add_special_tokens)).ids
-    elif (length := len(body.prompt)) > MAX_TOKENIZE_LENGTH:
-        raise InvalidRequest(f"The prompt has {length} characters; the limit is {MAX_TOKENIZE_LENGTH}.", "prompt")
+    elif (length := len(body.prompt.encode())) > MAX_TOKENIZE_LENGTH:
+        raise InvalidRequest(f"The prompt has {length} bytes; the limit is {MAX_TOKENIZE_LENGTH}.", "prompt")
     else:
         ids = planner.codec.encode(body.prompt, special=body.add_special_tokens is not False)
-    names = list(map(planner.model.vocabulary.tokenizer.id_to_token, ids)) if body.return_token_strs else None
+    names = None
+    if body.return_token_strs:  # each is looked up once, since a million look-ups would hold the GIL for long
+        known = {id: planner.model.vocabulary.tokenizer.id_to_token(id) for id in set(ids)}
+        names = [known[id] for id in ids]
     return {"tokens": ids, "count": len(ids), "max_model_len": planner.model.lineup.seq_len, "token_strs": names}
 
 
