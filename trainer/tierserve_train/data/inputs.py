@@ -42,14 +42,13 @@ class Inputs:
         shares = zip(self.weights, digests, strict=False)
         optional = {
             "--weights": [(round(weight / sum(self.weights), 12), len(files)) for weight, files in shares],
-            "--chat-template": template and hashlib.sha256(template.encode()).hexdigest(),
+            "--chat-template": template and _digest(template),
             "--no-packing": not self.packing,
         }
         return {
             "--data": [digest for files in digests for digest in files],
             "--valid": fingerprint(self.valid, "validation"),
-            "--tokenizer": vocabulary
-            and hashlib.sha256(repr(sorted(token_ids(vocabulary).items())).encode()).hexdigest(),
+            "--tokenizer": vocabulary and _digest(repr(sorted(token_ids(vocabulary).items()))),
         } | {flag: value for flag, value in optional.items() if value}
 
     def names(self) -> list[str]:
@@ -57,9 +56,8 @@ class Inputs:
         return list(map(name_of, self.data))
 
     def prepared_vocabulary(self) -> Vocabulary | None:
-        return next(
-            (open_corpus(folder).vocabulary for source in self.data for folder in prepared_folders(source)), None
-        )
+        folders = [folder for source in self.data for folder in prepared_folders(source)]
+        return open_corpus(folders[0]).vocabulary if folders else None
 
     def corpora(self, cache: Path, vocabulary: Vocabulary | None, spec: Spec, recipe: Data) -> tuple[Corpus, Corpus]:
         """The training and the validation tokens. Text is tokenized into `cache` the first time."""
@@ -111,3 +109,7 @@ def _check_template_is_used(reading: Reading, corpus: Corpus) -> None:
         raise DataError("--chat-template lays out conversations, and the data has none: leave it out.")
     if reading.chat_template and reading.chat_template != corpus.vocabulary.chat_template:
         raise DataError("The conversations were prepared with another template: give --chat-template to `prepare`.")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
