@@ -47,10 +47,10 @@ def test_a_cooldown_begins_at_the_resumed_step(run, tmp_path, monkeypatch, capsy
 
 def test_kept_checkpoints_outlast_pruning_and_later_sittings(run, tmp_path, monkeypatch, capsys):
     arguments = [*run, "--set", "system.checkpoint_every=2", "--out", tmp_path]
-    stop_at(4, monkeypatch, *arguments, "--keep", 1)
+    stop_at(4, monkeypatch, *arguments, "--keep", 1, 7)
     assert "choose among 1, 2, 4" in refusal(capsys, *arguments, "--keep", 3)
     command(*arguments, "--keep", 2, "--set", "system.keep_every=5")
-    assert steps(tmp_path) == [1, 2, 5, 6, 8]
+    assert steps(tmp_path) == [1, 2, 5, 6, 7, 8]
 
 
 def test_extending_a_run_overwrites_nothing_that_it_had_trained(run, tmp_path):

@@ -23,10 +23,10 @@ def check_unshared(folder: Path) -> None:
         raise TierserveError(f"{folder} holds files that are not a training run's: choose another --out.")
 
 
-def claim(folder: Path, job: Job, identity: Mapping[str, Any]) -> tuple[Schedule, Checkpoint | None]:
-    """Returns the schedule to follow, and the checkpoint to follow it from. `identity` is the job's."""
+def claim(folder: Path, job: Job, identity: Mapping[str, Any]) -> tuple[Config, Checkpoint | None]:
+    """Returns the recipe to follow, and the checkpoint to follow it from. `identity` is the job's."""
     identity, asked = _as_stored(identity), job.config.schedule
-    schedule = asked
+    schedule, to_keep = asked, set(job.config.system.keep_steps)
     if (folder / RECORD_FILE).exists():
         record = files.read_record(folder / RECORD_FILE)
         # A setting that is newer than the run had its default.
@@ -39,15 +39,17 @@ def claim(folder: Path, job: Job, identity: Mapping[str, Any]) -> tuple[Schedule
                     f"choose another --out, or repeat that run's command to resume it.{hint}"
                 )
             schedule = _continued(folder, parse(Schedule, record["asked"]), parse(Schedule, record["schedule"]), asked)
+            to_keep.update(record.get("keep_steps", ()))
         elif changed:  # it stopped before it had trained anything
             files.discard(folder / "data")
     checkpoint = checkpoints.latest(folder, schedule) or job.parent
     done = checkpoint.step if checkpoint else 0
     schedule = job.steering.apply(schedule, done, job.config.optim.lr)
     checkpoints.keep(folder, job.config.system, schedule, range(done + 1, max(asked.steps, schedule.steps) + 1))
+    system = replace(job.config.system, keep_steps=tuple(sorted(step for step in to_keep if step > done)))
     record = {"identity": identity, "asked": asdict(asked), "schedule": asdict(schedule)}
-    files.write_record(folder / RECORD_FILE, record)
-    return schedule, checkpoints.latest(folder, schedule) or job.parent
+    files.write_record(folder / RECORD_FILE, record | {"keep_steps": system.keep_steps})
+    return replace(job.config, schedule=schedule, system=system), checkpoints.latest(folder, schedule) or job.parent
 
 
 def trained_model_keys(folder: Path) -> dict[str, Any] | None:

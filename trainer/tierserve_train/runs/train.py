@@ -16,7 +16,7 @@ from tierserve.model.files import SPEC_FILE
 from tierserve.model.model import Model
 from tierserve.model.spec import Spec
 from tierserve_train import files
-from tierserve_train.config import ConfigError, Schedule
+from tierserve_train.config import Config, ConfigError
 from tierserve_train.data.batches import Batches
 from tierserve_train.learning.flops import peak_flops, token_flops
 from tierserve_train.learning.frozen import FrozenModel
@@ -49,7 +49,7 @@ def train(job: Job, out: Path, world: World, *, quiet: bool = False) -> Spec:
         raise ConfigError(f"data.batch_size must be a multiple of the number of ranks, which is {world.size}.")
     with ExitStack() as stack:
 
-        def set_up() -> tuple[Schedule, Checkpoint | None]:
+        def set_up() -> tuple[Config, Checkpoint | None]:
             identity = job.identity()
             out.mkdir(parents=True, exist_ok=True)
             check_unshared(out)
@@ -61,10 +61,9 @@ def train(job: Job, out: Path, world: World, *, quiet: bool = False) -> Spec:
             job.corpora(out / "data")
             return claimed
 
-        schedule, checkpoint = world.once(set_up)
-        if checkpoint is None or checkpoint.step < schedule.steps:
-            job = replace(job, config=replace(job.config, schedule=schedule))
-            checkpoint = _Run(job, out, world, quiet).resume(checkpoint)
+        config, checkpoint = world.once(set_up)
+        if checkpoint is None or checkpoint.step < config.schedule.steps:
+            checkpoint = _Run(replace(job, config=config), out, world, quiet).resume(checkpoint)
         world.once(lambda: _deliver(checkpoint, out))
     return checkpoint.spec
 
