@@ -3,11 +3,8 @@
 Nine requests in ten ask to be rejected if their budget cannot be kept, and the tenth asks to be cut short.
 """
 
-import multiprocessing
 import time
 from collections import Counter
-from contextlib import closing
-from http.client import HTTPConnection
 
 import numpy as np
 import uvloop
@@ -21,6 +18,7 @@ from benchmarks.production.trial import (
     idle_figures,
     idle_latency,
     percent_kept,
+    probing,
     settle,
 )
 from tierserve.bench.load import replay, saturate
@@ -28,7 +26,7 @@ from tierserve.bench.result import Result
 from tierserve.bench.wire import Target
 from tierserve.bench.workload import poisson
 
-MODEL = LARGE_MODEL
+MODELS = [LARGE_MODEL]
 FACTOR, SECONDS = 10, 60
 BUDGET = 2  # times the idle latency at the top tier
 NORMAL = 1.25  # as is this; one request's latency varies by nearly as much
@@ -45,13 +43,10 @@ def run(options: Options) -> list[Figure]:
             call.with_fields(latency_budget_ms=1000 * BUDGET * idle, on_budget_miss="reject" if i % 10 else "truncate")
             for i, call in enumerate(calls)
         ]
-        # From a process of its own, or the probes would time the load generator.
-        with multiprocessing.get_context("fork").Pool(1) as pool:
-            probing = pool.apply_async(_probe, (server.port, seconds))
+        with probing(server) as probes:
             start = time.monotonic()
             results = uvloop.run(replay(target, calls))
-            recovery = _recovered_at(target, idle) - start - results[-1].sent
-            health, metrics, failed_probes = probing.get()
+        recovery = _recovered_at(target, idle) - start - results[-1].sent
         after = settle(server)
 
     statuses = Counter(result.status for result in results)
@@ -65,31 +60,14 @@ def run(options: Options) -> list[Figure]:
         Figure("accepted with reject, a second", len(accepted) / seconds),
         Figure("their budgets kept, %", percent_kept(accepted), at_least=95),
         Figure("time to a 429, median ms", float(np.median(refusals or [0]))),
-        Figure("failed probes", failed_probes, at_most=0),
-        Figure("/health, slowest ms", max(health), at_most=100),
-        Figure("/metrics, median ms", float(np.median(metrics))),
-        Figure("/metrics, 99th percentile ms", float(np.percentile(metrics, 99)), at_most=10),
-        Figure("/metrics, slowest ms", max(metrics)),
+        Figure("failed probes", probes.failures, at_most=0),
+        Figure("/health, slowest ms", max(probes.health), at_most=100),
+        Figure("/metrics, median ms", float(np.median(probes.metrics))),
+        Figure("/metrics, 99th percentile ms", float(np.percentile(probes.metrics, 99)), at_most=10),
+        Figure("/metrics, slowest ms", max(probes.metrics)),
         Figure("normal latency and the top tier again after, s", recovery, at_most=5),
         *idle_figures(after),
     ]
-
-
-def _probe(port: int, seconds: float) -> tuple[list[float], list[float], int]:
-    """Asks twenty times a second, as a gateway does. Gives the milliseconds of both routes, and the failures."""
-    times: dict[str, list[float]] = {"/health": [], "/metrics": []}
-    failures, end = 0, time.monotonic() + seconds
-    with closing(HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
-        while time.monotonic() < end:
-            for path, taken in times.items():
-                time.sleep(0.025)
-                start = time.monotonic()
-                connection.request("GET", path)
-                response = connection.getresponse()
-                response.read()
-                taken.append(1000 * (time.monotonic() - start))
-                failures += response.status != 200
-    return times["/health"], times["/metrics"], failures
 
 
 def _recovered_at(target: Target, idle: float) -> float:

@@ -1,4 +1,6 @@
-"""20,000 mixed requests, a tenth of them abandoned and a tenth malformed.
+"""50,000 requests at a ladder, in all four protocols and with tools, among bad neighbours.
+
+A tenth are abandoned, a tenth are malformed, and one in a hundred comes from a bad neighbour.
 
 No client knows how much was written for a request that it abandoned. So in each round those have a tier to
 themselves, the top or the bottom in turn, and the counters of all other tiers must equal the clients' totals.
@@ -6,22 +8,28 @@ themselves, the top or the bottom in turn, and the counters of all other tiers m
 
 import asyncio
 import random
+import re
 import time
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
 
-import aiohttp
-import orjson
+import numpy as np
 import uvloop
 
-from benchmarks.production.traffic import Errand, errands
-from benchmarks.production.trial import Figure, Options, idle_figures, settle, total
+from benchmarks.harness import Server
+from benchmarks.production.clients import FAULTS, send
+from benchmarks.production.neighbours import Neighbour, misbehave, neighbours
+from benchmarks.production.traffic import ROUTES, Errand, errands
+from benchmarks.production.trial import Figure, Options, idle_figures, on_a_ladder, probing, settle, total
 from tierserve.bench.load import tier_names
 from tierserve.bench.wire import Target
 
-MODEL = None
-REQUESTS, ROUNDS, CLIENTS = 20_000, 10, 64
+MODELS = ()
+REQUESTS, ROUNDS, CLIENTS = 50_000, 10, 64
+SHORTEST_ROUND = 1000
+NEIGHBOUR_SHARE = 0.01
+TIMEOUTS = ("--header-timeout", 5, "--body-timeout", 5)  # or each round would end with a minute's wait
 KV_CACHE_MB = 32  # small enough to fill in the warm-up round, and to be evicted from ever after
 
 # What the clients' totals are compared with: a metric, and the outcomes to sum.
@@ -41,25 +49,37 @@ def run(options: Options) -> list[Figure]:
     seen: Counter[str] = Counter()
     counted: Counter[str] = Counter()
     memory = []
-    with options.serve("--kv-cache-mb", KV_CACHE_MB) as server:
-        target = Target(server.url, timeout=60)
-        tiers = uvloop.run(tier_names(target))
+    rounds = min(max(round(REQUESTS * options.scale / SHORTEST_ROUND), 2), ROUNDS)
+    count = round(REQUESTS * options.scale / rounds)
+    with (
+        on_a_ladder(options) as options,
+        options.serve("--kv-cache-mb", KV_CACHE_MB, *TIMEOUTS) as server,
+        probing(server) as probes,
+    ):
+        tiers = uvloop.run(tier_names(Target(server.url)))
         before, start = server.metrics(), time.monotonic()
-        for index in range(ROUNDS):
+        for index in range(rounds):
             doomed, others = (tiers[0], tiers[1:]) if index % 2 else (tiers[-1], tiers[:-1])
-            count = round(REQUESTS * options.scale / ROUNDS)
-            uvloop.run(_round(target, iter(errands(rng, count, others, doomed)), seen))
+            bad = neighbours(rng, round(count * NEIGHBOUR_SHARE), doomed)
+            pending = [*errands(rng, count - len(bad), others, doomed), *bad]
+            rng.shuffle(pending)
+            uvloop.run(_round(server, iter(pending), seen))
             after = settle(server)
             _count({series: after[series] - before[series] for series in after}, others, counted)
-            memory.append(server.memory())
+            memory.append(_memory(server))
+            print(f"Round {index + 1} of {rounds}: {memory[-1] / 1e6:.0f} MB", flush=True)
             before = after
         seconds = time.monotonic() - start
 
     abandoned = total(after, "requests_total", outcome="aborted")
     return [
         Figure("requests", seen["requests"]),
+        *(Figure(f"  {kind}", seen[kind], at_least=1) for kind in (*ROUTES, "with tools", "bad neighbours")),
         Figure("requests a second", seen["requests"] / seconds),
-        *(Figure(fault, seen[fault], at_most=0) for fault in ("5xx", "hung", "cut off", "wrong status")),
+        *(Figure(fault, seen[fault], at_most=0) for fault in FAULTS),
+        Figure("failed probes", probes.failures, at_most=0),
+        Figure("/health, 99th percentile ms", float(np.percentile(probes.health, 99))),
+        Figure("/health, slowest ms", max(probes.health), at_most=300),
         *idle_figures(after),
         Figure("memory after warm-up, MB", memory[0] / 1e6),
         Figure("memory at the end, MB", memory[-1] / 1e6),
@@ -75,6 +95,12 @@ def run(options: Options) -> list[Figure]:
     ]
 
 
+def _memory(server: Server) -> int:
+    """What its processes have allocated, with pages that forked workers share counted once. Linux only."""
+    rollups = (Path(f"/proc/{each.pid}/smaps_rollup") for each in (server.process, *server.process.children(True)))
+    return sum(1024 * int(size) for path in rollups for size in re.findall(r"Pss_Anon: *(\d+)", path.read_text()))
+
+
 def _errors(metrics: dict[str, float]) -> float:
     return sum(total(metrics, "http_errors_total", status=status) for status in ("400", "404"))
 
@@ -85,57 +111,16 @@ def _count(change: dict[str, float], tiers: list[str], counted: Counter[str]) ->
             counted[name] += round(sum(total(change, metric, tier=tier, **labels) for tier in tiers))
 
 
-async def _round(target: Target, pending: Iterator[Errand], seen: Counter[str]) -> None:
+async def _round(server: Server, pending: Iterator[Errand | Neighbour], seen: Counter[str]) -> None:
+    target = Target(server.url, timeout=60)
+
     async def client() -> None:
-        for errand in pending:
-            seen.update(["requests", errand.kind])
-            patience = asyncio.timeout(errand.patience)
-            try:
-                async with patience, session.post(target.route(errand.route), data=errand.body) as response:
-                    await _read(errand, response, seen)
-            except TimeoutError:
-                seen["hung"] += not patience.expired()
-            except aiohttp.ClientError:
-                seen["cut off"] += 1
+        for each in pending:
+            if isinstance(each, Errand):
+                await send(session, target, each, seen)
+            else:  # beside the other clients, and not in place of one
+                tasks.create_task(misbehave(server.port, each, seen))
 
-    async with target.session() as session:
-        session.headers["Content-Type"] = "application/json"
-        await asyncio.gather(*(client() for _ in range(CLIENTS)))
-
-
-async def _read(errand: Errand, response: aiohttp.ClientResponse, seen: Counter[str]) -> None:
-    if errand.kind == "abandoned" and response.ok:
-        await response.content.readany()
-        response.close()
-        return
-    data = await response.read()
-    if response.status not in ((400, 404) if errand.kind == "malformed" else (200, 429)):
-        fault = "5xx" if response.status >= 500 else "wrong status"
-        seen[fault] += 1
-        if seen[fault] <= 3:
-            print(f"{errand.body[:500]!r} got {response.status} {data[:500]!r}")
-    elif response.status == 429:
-        request = orjson.loads(errand.body)
-        prompt = request.get("prompt")
-        prompts = len(prompt) if isinstance(prompt, list) and isinstance(prompt[0], str) else 1
-        seen["refused choices"] += prompts * request.get("n", 1)
-    elif response.content_type == "text/event-stream":
-        *events, last = (event.removeprefix(b"data: ") for event in data.strip().split(b"\n\n"))
-        seen["cut off"] += last != b"[DONE]"
-        for event in events:
-            _tally(orjson.loads(event), seen)
-    elif response.ok:
-        _tally(orjson.loads(data), seen)
-
-
-def _tally(message: dict[str, Any], seen: Counter[str]) -> None:
-    seen["cut off"] += "error" in message
-    for choice in message.get("choices", ()):
-        if routing := choice.get("routing"):
-            seen["answered choices"] += 1
-            seen["budgets met"] += routing["budget_met"] is True
-            seen["budgets missed"] += routing["budget_met"] is False
-    if usage := message.get("usage"):
-        seen["prompt tokens"] += usage["prompt_tokens"]
-        seen["cached prompt tokens"] += usage["prompt_tokens_details"]["cached_tokens"]
-        seen["generated tokens"] += usage["completion_tokens"]
+    async with target.session() as session, asyncio.TaskGroup() as tasks:
+        for _ in range(CLIENTS):
+            tasks.create_task(client())

@@ -9,7 +9,7 @@ from tierserve.bench.load import replay, tier_names
 from tierserve.bench.wire import Target
 from tierserve.bench.workload import Call
 
-MODEL = None
+MODELS = ()
 STREAMS, PROMPT, OUTPUT = 1000, 16, 128
 
 

@@ -1,10 +1,16 @@
 """What the trials share: their options, their figures, and ways to look at a server."""
 
+import multiprocessing
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from http.client import HTTPConnection
 from itertools import repeat
+from multiprocessing.connection import Connection
 from operator import ge, le
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +21,9 @@ from tierserve.bench.load import saturate
 from tierserve.bench.result import Result
 from tierserve.bench.wire import Target
 from tierserve.bench.workload import Call
+from tierserve.model.export import write_model
+from tierserve.model.extract import extract
+from tierserve.model.source import open_model
 
 # The bundled supernet is so quick that the HTTP side is what strains. With this one it is the engine.
 LARGE_MODEL = "random:shell-119m-285m"
@@ -22,19 +31,34 @@ TYPICAL_CALL = Call(0.0, prompt=64, output=32)
 
 
 class Options(NamedTuple):
-    model: str | None
+    models: Sequence[object]  # several make a ladder
     flags: Sequence[str] = ()
     scale: float = 1.0
 
     @contextmanager
     def serve(self, *flags: object, port: int | None = None) -> Iterator[Server]:
         """Afterwards it shows the first error that the server logged, if any."""
-        with serve(*([self.model] if self.model else []), *flags, *self.flags, port=port) as server:
+        with serve(*self.models, *flags, *self.flags, port=port) as server:
             try:
                 yield server
             finally:
                 if (start := (log := server.log.read_text()).find("Traceback")) >= 0:
                     print(log[start : start + 5000])
+
+
+@contextmanager
+def on_a_ladder(options: Options) -> Iterator[Options]:
+    """With no model named: the bundled supernet's lowest tier in two precisions, above a sibling of half its layers."""
+    if options.models:
+        yield options
+        return
+    supernet = open_model(None)
+    large = extract(supernet, supernet.spec.tiers[0])
+    small = replace(large, spec=replace(large.spec, n_layers=large.spec.n_layers // 2))
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(small, Path(folder, "small"))
+        write_model(large, Path(folder, "large"))
+        yield options._replace(models=[f"{folder}/small:int8", f"{folder}/large:int4", f"{folder}/large:int8"])
 
 
 class Figure(NamedTuple):
@@ -92,6 +116,47 @@ def idle_figures(metrics: Mapping[str, float]) -> list[Figure]:
         Figure("requests left in the engine", left_over(metrics), at_most=0),
         Figure("KV pages still held, %", 100 * total(metrics, "kv_cache_usage_ratio"), at_most=0),
     ]
+
+
+@dataclass
+class Probes:
+    """The milliseconds that each answer of /health and /metrics took."""
+
+    health: list[float] = field(default_factory=list)
+    metrics: list[float] = field(default_factory=list)
+    failures: int = 0
+
+
+@contextmanager
+def probing(server: Server) -> Iterator[Probes]:
+    """Asks twenty times a second, as a gateway does. The result is filled in at the end of the block."""
+    ours, theirs = multiprocessing.Pipe()
+    # From a process of its own, or the probes would time the load generator.
+    prober = multiprocessing.get_context("fork").Process(target=_probe, args=(server.port, theirs), daemon=True)
+    with ours:
+        with theirs:
+            prober.start()
+        yield (probes := Probes())
+        ours.send("stop")
+        probes.health, probes.metrics, probes.failures = ours.recv()
+    prober.join()
+
+
+def _probe(port: int, caller: Connection) -> None:
+    times: dict[str, list[float]] = {"/health": [], "/metrics": []}
+    failures = 0
+    with closing(HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
+        while not (times["/health"] and caller.poll()):
+            for path, taken in times.items():
+                time.sleep(0.025)
+                start = time.monotonic()
+                connection.request("GET", path)
+                response = connection.getresponse()
+                response.read()
+                taken.append(1000 * (time.monotonic() - start))
+                failures += response.status != 200
+    caller.recv()
+    caller.send((times["/health"], times["/metrics"], failures))
 
 
 def capacity(target: Target, tier: str, seconds: float) -> float:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.production import overload, restart, soak, streams
+from benchmarks.production import mixed_restart, overload, restart, soak, streams
 from benchmarks.production.trial import Figure, Options
 from tests.serving import SHELL
 
@@ -14,21 +14,27 @@ def missed(figures, but=()):
 
 
 def test_the_counters_equal_the_totals_of_mixed_clients():
-    assert missed(soak.run(Options(SHELL, FLAGS, scale=0.02)), but="memory") == []
+    assert missed(soak.run(Options([], FLAGS, scale=0.008)), but=("memory", "/health")) == []
 
 
 def test_overload_brings_only_answers_and_refusals():
-    figures = overload.run(Options(SHELL, FLAGS, scale=0.005))
+    figures = overload.run(Options([SHELL], FLAGS, scale=0.005))
     assert missed(figures, but=("their budgets", "/health", "/metrics", "normal latency")) == []
 
 
 def test_many_streams_all_finish():
-    assert missed(streams.run(Options(SHELL, FLAGS, scale=0.05)), but="most streams") == []
+    assert missed(streams.run(Options([SHELL], FLAGS, scale=0.05)), but="most streams") == []
 
 
 def test_no_request_fails_in_a_rolling_restart(program):
     program("haproxy")
-    assert missed(restart.run(Options(SHELL, FLAGS, scale=0.1)), but=("budgets kept", "new replicas")) == []
+    assert missed(restart.run(Options([SHELL], FLAGS, scale=0.1)), but=("budgets kept", "new replicas")) == []
+
+
+def test_none_is_lost_in_any_protocol_in_a_rolling_restart_of_a_ladder(program, monkeypatch):
+    program("haproxy")
+    monkeypatch.setattr(mixed_restart, "CLIENTS", 2)
+    assert missed(mixed_restart.run(Options([], FLAGS, scale=0.1)), but="new replicas") == []
 
 
 @pytest.mark.parametrize(
