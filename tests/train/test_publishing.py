@@ -224,8 +224,10 @@ def test_export_says_which_step_it_takes_and_an_extension_does_not_change_it(run
     assert "Taking step 8 of 8 (finished)" in export("finished")
     stop_at(10, monkeypatch, *run, "--out", out, "--steps", 16)
     said = export("extended")
-    assert "finished" in said.partition(".")[0] and "since reached step 10 of 16 (unfinished)" in said
+    assert "Taking step 8 of 8 (finished)" in said and "since reached step 10 of 16 (unfinished)" in said
     assert_same_weights(tmp_path / "extended", tmp_path / "finished")
+    assert (tmp_path / "extended/README.md").read_text().count("8 of 8 steps") == 1
+    assert "Taking step 8 of 8 (finished)" in export("8", "--step", 8)
     for step in ("10", "last"):
         assert "Taking step 10 of 16" in export(step, "--step", step)
     assert_same_weights(tmp_path / "10", tmp_path / "last")

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from tierserve.errors import TierserveError
 from tierserve.model.files import SPEC_FILE
 from tierserve.model.model import Model
-from tierserve.model.source import open_checkpoint, open_model
+from tierserve.model.source import open_checkpoint
 from tierserve_train.runs import checkpoints
 from tierserve_train.runs.checkpoints import Checkpoint
-from tierserve_train.runs.trained import open_trained
+from tierserve_train.runs.trained import open_served, open_trained
 
 LAST = "last"
 
@@ -33,7 +33,10 @@ def choose(source: str | None, step: int | str | None, tokenizer: str | None) ->
         model, checkpoint = open_trained(source, tokenizer)
         return Choice(model, checkpoint, f"Taking {_named(checkpoint) if checkpoint else model.name}.")
 
-    steps = ", ".join(str(each.step) for each in saved)
+    # An extension sets the old decay aside. Where both have a step, the present schedule's is meant.
+    aside = sorted(run.glob(f"{checkpoints.EARLIER}/step-*/{checkpoints.RECORD_FILE}"))
+    saved = [Checkpoint.read(record.parent) for record in aside] + saved
+    steps = ", ".join(map(str, sorted({each.step for each in saved})))
     if step is None and (run / SPEC_FILE).exists():
         spec = open_checkpoint(str(run)).spec  # its validation losses tell one step from another
         found = next((each for each in reversed(saved) if _is_final(each) and each.spec == spec), None)
@@ -41,7 +44,7 @@ def choose(source: str | None, step: int | str | None, tokenizer: str | None) ->
         found = next((each for each in reversed(saved) if step in (None, LAST, each.step)), None)
         if found is None:
             raise TierserveError(f"{run} has no checkpoint of step {step}: give --step one of {steps}, or {LAST}.")
-    model = open_trained(str(found.folder), tokenizer)[0] if found else open_model(str(run), tokenizer=tokenizer)
+    model = open_trained(str(found.folder), tokenizer)[0] if found else open_served(str(run), tokenizer)
     account = f"Taking {_named(found) if found else f'the finished model in {run}, from before it was extended'}."
     if step is None and found is not saved[-1]:
         account += f" The run has since reached {_named(saved[-1])}."
