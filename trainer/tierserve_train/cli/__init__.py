@@ -5,13 +5,14 @@ import sys
 from collections.abc import Sequence
 
 from tierserve.errors import TierserveError
-from tierserve_train.cli import evaluate, export, grow, plot, prepare, presets, run, sweep
+from tierserve_train.cli import evaluate, export, grow, plot, prepare, presets, run, sweep, tasks
 
 COMMANDS = {
     "run": run,
     "grow": grow,
     "prepare": prepare,
     "eval": evaluate,
+    "tasks": tasks,
     "export": export,
     "sweep": sweep,
     "plot": plot,
