@@ -6,7 +6,6 @@ from functools import cache
 
 import pytest
 import torch
-from tierserve_train.learning.frozen import FrozenModel
 
 from tests.model.support import FAMILIES, SMALL, noisy_model
 from tests.train.training import GOLDEN, command, refusal, stories
@@ -14,6 +13,7 @@ from tierserve.model.export import write_model
 from tierserve.model.module import Supernet
 from tierserve.model.source import open_model
 from tierserve_train.cli import tasks as tasks_command
+from tierserve_train.learning.frozen import FrozenModel
 from tierserve_train.tasks import likelihoods
 from tierserve_train.tasks.results import PAPER_TASKS
 
