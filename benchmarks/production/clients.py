@@ -15,6 +15,11 @@ BACKGROUND_TIMEOUT = aiohttp.ClientTimeout(900)  # such work waits for spare tim
 SHOWN = 3  # of each kind of fault
 
 
+def session_for(target: Target) -> aiohttp.ClientSession:
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+    return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(target.timeout))
+
+
 def note(seen: Counter[str], fault: str, details: str) -> None:
     seen[fault] += 1
     if seen[fault] <= SHOWN:

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 
 import uvloop
 
-from benchmarks.production.clients import FAULTS, send
+from benchmarks.production.clients import FAULTS, send, session_for
 from benchmarks.production.replicas import Replicas
 from benchmarks.production.traffic import ROUTES, Errand, errands
 from benchmarks.production.trial import Figure, Options, on_a_ladder
@@ -48,5 +48,5 @@ async def _load_and_roll(pair: Replicas, seen: Counter[str]) -> None:
         while not pair.rolled.is_set():
             await send(session, target, next(pending), seen)
 
-    async with target.session() as session:
+    async with session_for(target) as session:
         await asyncio.gather(asyncio.to_thread(pair.roll), *map(client, [endless()] * CLIENTS))

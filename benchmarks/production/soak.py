@@ -18,7 +18,7 @@ import numpy as np
 import uvloop
 
 from benchmarks.harness import Server
-from benchmarks.production.clients import FAULTS, send
+from benchmarks.production.clients import FAULTS, send, session_for
 from benchmarks.production.neighbours import Neighbour, misbehave, neighbours
 from benchmarks.production.traffic import ROUTES, Errand, errands
 from benchmarks.production.trial import Figure, Options, idle_figures, on_a_ladder, probing, settle, total
@@ -121,6 +121,6 @@ async def _round(server: Server, pending: Iterator[Errand | Neighbour], seen: Co
             else:  # beside the other clients, and not in place of one
                 tasks.create_task(misbehave(server.port, each, seen))
 
-    async with target.session() as session, asyncio.TaskGroup() as tasks:
+    async with session_for(target) as session, asyncio.TaskGroup() as tasks:
         for _ in range(CLIENTS):
             tasks.create_task(client())

@@ -69,6 +69,11 @@ def test_so_are_those_inside_the_arguments_of_calls(roomy, calls):
         assert "too many JSON values" in error(send(roomy, route, body), 400)["message"]
 
 
+def test_so_are_those_inside_a_schema_that_comes_as_text(roomy):
+    body = {"structured_outputs": {"json": f"[{'[[]],' * (ROOM // 6)}0]"}}
+    assert "too many JSON values" in error(send(roomy, COMPLETIONS, body), 400)["message"]
+
+
 def test_text_that_looks_like_json_and_a_million_ids_are_read(roomy):
     assert send(roomy, COMPLETIONS, {"max_tokens": 1, "user": '[["\\"]],' * 600_000}).is_success
     assert send(roomy, COMPLETIONS, {"prompt": [97] * 1_000_000, "truncate_prompt_tokens": 5}).is_success

@@ -178,6 +178,8 @@ def _failure(exchange: Exchange, answer: Answer, ending: Ending) -> ApiError | N
         return ApiError(429, message, "shed", headers=retry_in(1))
     if ending.reason != "error":
         return None
+    if ending.not_finite:
+        return ApiError(500, ending.message, "logits_not_finite")
     if answer.request.sampling.grammar:
         return ApiError(400, ending.message, "grammar_failed", param=exchange.generation.grammar_param)
     return ApiError(500, f"Generation failed: {ending.message}", "generation_failed")

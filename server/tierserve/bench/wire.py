@@ -34,16 +34,6 @@ class Target:
     def connections(self) -> Connections:
         return Connections(self.url, self.api_key)
 
-    def session(self) -> Any:
-        """For benchmarks/production/soak.py, which has aiohttp from the development install."""
-        import aiohttp
-
-        return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
-            headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else None,
-            timeout=aiohttp.ClientTimeout(total=self.timeout),
-        )
-
 
 def request_body(target: Target, call: Call) -> dict[str, Any]:
     ids = call.prompt_ids()

@@ -7,6 +7,7 @@ import orjson
 from pydantic import BeforeValidator, Field, model_validator
 
 from tierserve.errors import InvalidRequest
+from tierserve.serving import json_size
 from tierserve.serving.fields import FAIL_FAST, Fields
 from tierserve.text.grammars import AnswerFormat
 
@@ -16,8 +17,11 @@ WRAPPER_KEYS = {"name", "description", "strict", "schema"}
 
 def _parsed(value: object) -> object:
     """vLLM also takes a schema as JSON text."""
+    if not isinstance(value, str):
+        return value
+    json_size.check_size([value.encode(errors="replace")], "the schema")
     try:
-        return orjson.loads(value) if isinstance(value, str) else value
+        return orjson.loads(value)
     except (ValueError, RecursionError):
         raise ValueError("Input should be a JSON schema, as an object or as its JSON text") from None
 

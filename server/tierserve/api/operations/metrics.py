@@ -64,6 +64,9 @@ class Metrics:
         self.degraded = counters(
             "tierserve_degraded_tokens_total", "Tokens written below an idle server's tier.", by_tier
         )
+        self._not_finite = counters(
+            "tierserve_non_finite_logits_total", "Choices that failed on NaN or infinite logits.", by_tier
+        )
         self._drafted = counters(
             "tierserve_draft_tokens_total", "Tokens drafted by a lower tier or from the request's own text.", by_tier
         )
@@ -102,13 +105,15 @@ class Metrics:
         )
 
     def record_update(self, update: Update) -> None:
-        """All but tokens and endings, which count only if their answer is still open."""
+        """All but tokens and outcomes, which count only if their answer is still open."""
         load, report = update.load, update.report
         for gauge, running in zip(self._tier_running, load.running, strict=True):
             gauge.value = running
         self._running.value, self._waiting.value, self._kv_usage.value = sum(load.running), load.waiting, load.kv_usage
         self._steps.value += report.steps
         self._mixed_steps.value += report.mixed_steps
+        for ending in report.endings:
+            self._not_finite[ending.tier].value += ending.not_finite
         for move in report.moves:
             self._moves[move].value += 1
         for tier, drafted, accepted in report.drafts:
