@@ -13,7 +13,7 @@ import orjson
 
 from benchmarks.production.clients import note
 from benchmarks.production.traffic import ROUTES, Json, saying
-from tierserve.api.limits import MAX_BODY_BYTES
+from tierserve.api.http.limits import MAX_BODY_BYTES
 
 PATIENCE = 120  # seconds for the server to end a connection
 CHUNKED = b"POST /v1/completions HTTP/1.1\r\nhost: soak\r\ntransfer-encoding: chunked\r\n\r\n2\r\n{}\r\n0\r\n"

@@ -8,7 +8,7 @@ from typing import Literal
 LogFormat = Literal["text", "json"]
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def __init__(self) -> None:
         super().__init__("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
 
@@ -17,7 +17,7 @@ class _Text(logging.Formatter):
         return " ".join([super().formatMessage(record), *(f"{key}={value}" for key, value in fields.items())])
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
@@ -34,7 +34,7 @@ class _Json(logging.Formatter):
 def configure_logging(style: LogFormat = "text", level: str = "info") -> None:
     """Logs to standard error. Libraries are heard only from warnings up, whatever the level."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_Json() if style == "json" else _Text())
+    handler.setFormatter(_JsonFormatter() if style == "json" else _TextFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("tierserve").setLevel(level.upper())
     logging.captureWarnings(True)

@@ -14,9 +14,9 @@ from tierserve.errors import InvalidRequest, TierserveError
 from tierserve.serving.conversation import Conversation
 from tierserve.serving.events import pieces_between
 from tierserve.serving.fields import ONE_OR_MANY, Ids
+from tierserve.serving.input_processor import InputProcessor
+from tierserve.serving.input_settings import InputSettings
 from tierserve.serving.options import Options
-from tierserve.serving.planner import Planner
-from tierserve.serving.reading import Reading
 from tierserve.serving.request import GenerationRequest
 from tierserve.serving.tiers import ServedModel
 from tierserve.text.answer import Answer
@@ -25,7 +25,7 @@ from tierserve.text.tools.calls import ToolCall
 
 __all__ = ["LLM", "Completion", "ToolCall"]
 
-Source = str | os.PathLike[str]
+ModelSource = str | os.PathLike[str]
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages
 
@@ -39,16 +39,16 @@ CHAT_OPTIONS = (
 )
 
 
-class _Limited(Options):
+class _OfflineOptions(Options):
     max_tokens: int | None = Field(None, ge=0)
 
 
-class _Text(_Limited):
+class _TextRequest(_OfflineOptions):
     prompt: Annotated[Annotated[str, Tag("<one>")] | Annotated[Ids, Tag("<many>")], ONE_OR_MANY]
     suffix: str = ""
 
 
-class _Chat(_Limited, Conversation):
+class _ChatRequest(_OfflineOptions, Conversation):
     pass
 
 
@@ -81,7 +81,7 @@ class LLM:
 
     def __init__(
         self,
-        model: Source | Sequence[Source] | None = None,
+        model: ModelSource | Sequence[ModelSource] | None = None,
         *,
         revision: str | None = None,
         tokenizer: str | None = None,
@@ -94,21 +94,21 @@ class LLM:
         sampling_defaults: Literal["model", "neutral"] = "model",
         special_tokens_in_messages: Literal["text", "tokens"] = "text",
     ) -> None:
-        reading = Reading(sampling_defaults, special_tokens_in_messages)
+        input_settings = InputSettings(sampling_defaults, special_tokens_in_messages)
         config = EngineConfig(
             device, backend, dtype, threads, kv_cache_mb, calibrate=False, rope_rounding=rope_rounding
         )
         sources = [model] if isinstance(model, str | os.PathLike) else model or []
         self._engine, loaded = Launch([os.fspath(source) for source in sources], revision, tokenizer, config).here()
         served = ServedModel(loaded.lineup, loaded.name, loaded.lineup.tiers[-1].index)
-        self._planner = Planner(loaded, served, reading)
-        self._window = config.max_running
+        self._processor = InputProcessor(loaded, served, input_settings)
+        self._max_running = config.max_running
         self._open: dict[int, Answer] = {}
 
     @property
     def tiers(self) -> list[str]:
         """The tiers' names, lowest first."""
-        return [tier.name for tier in self._planner.model.lineup.tiers]
+        return [tier.name for tier in self._processor.model.lineup.tiers]
 
     def generate(
         self, prompts: str | Sequence[Prompt], *, tier: str | Sequence[str] | None = None, **options: Any
@@ -122,7 +122,7 @@ class LLM:
         tiers = [tier] * len(prompts) if tier is None or isinstance(tier, str) else tier
         if len(tiers) != len(prompts):
             raise InvalidRequest(f"{len(prompts)} prompts have {len(tiers)} tiers: give one, or one for each.", "tier")
-        answers = [self._plan(prompt, name, options) for prompt, name in zip(prompts, tiers, strict=True)]
+        answers = [self._prepare(prompt, name, options) for prompt, name in zip(prompts, tiers, strict=True)]
         for _ in self._run(answers):
             pass
         return [
@@ -159,7 +159,7 @@ class LLM:
         """
         if options.get("tools"):
             raise InvalidRequest("stream yields only text, so it would lose the calls: use chat with tools.", "tools")
-        answer, sent, gap = self._plan(prompt, tier, options), 0, ""
+        answer, sent, gap = self._prepare(prompt, tier, options), 0, ""
         for _ in self._run([answer]):
             while sent < len(answer.ids):
                 sent, text = sent + 1, ""
@@ -170,7 +170,7 @@ class LLM:
                         text, gap = text + piece.text, "\n" if piece.text.endswith("\n") else "\n\n"
                 yield text
 
-    def _plan(self, prompt: Prompt, tier: str | None, options: Mapping[str, Any]) -> Answer:
+    def _prepare(self, prompt: Prompt, tier: str | None, options: Mapping[str, Any]) -> Answer:
         if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
             raise InvalidRequest("Give a list of prompts, each of them text, a list of ids or messages.", "prompt")
         known = f"{OPTIONS} {CHAT_OPTIONS if _is_chat(prompt) else 'suffix'}".split()
@@ -180,21 +180,21 @@ class LLM:
         if isinstance(bias := options.get("logit_bias"), Mapping):  # JSON's keys are strings; Python's need not be
             fields["logit_bias"] = {str(id): value for id, value in bias.items()}
         if _is_chat(prompt):
-            chat = _Chat.read(fields | {"messages": list(prompt)})
+            chat = _ChatRequest.read(fields | {"messages": list(prompt)})
             request = GenerationRequest(input=chat, options=chat, max_tokens=chat.max_tokens)
         else:
-            text = _Text.read(fields | {"prompt": prompt if isinstance(prompt, str) else list(prompt)})
+            text = _TextRequest.read(fields | {"prompt": prompt if isinstance(prompt, str) else list(prompt)})
             request = GenerationRequest(
                 input=[text.prompt], options=text, max_tokens=text.max_tokens, suffix=text.suffix
             )
-        return self._planner.plan(request, time.monotonic()).answers[0]
+        return self._processor.process(request, time.monotonic()).answers[0]
 
     def _run(self, answers: list[Answer]) -> Generator[None, None, None]:
         """Yields after each step. If it is interrupted, its requests leave the engine with it."""
         waiting, running = answers[::-1], list[Answer]()
         try:
             while waiting or running:
-                while waiting and len(running) < self._window:
+                while waiting and len(running) < self._max_running:
                     running.append(answer := waiting.pop())
                     self._open[answer.request.id] = answer
                     if not isinstance(self._engine.submit([answer.request]), list):

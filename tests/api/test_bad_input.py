@@ -19,7 +19,7 @@ from tests.api.calls import (
     unread,
 )
 from tests.serving import wait_for
-from tierserve.api.limits import MAX_BODY_BYTES
+from tierserve.api.http.limits import MAX_BODY_BYTES
 from tierserve.serving import limits
 
 BUDGETS = ("latency_budget_ms", "ttft_budget_ms", "tpot_budget_ms")

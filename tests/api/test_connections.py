@@ -12,7 +12,7 @@ import pytest
 
 from tests.api.calls import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, error, events, paused, scripted_server
 from tests.serving import wait_for
-from tierserve.api.limits import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED_BYTES, Timeouts
+from tierserve.api.http.limits import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED_BYTES, Timeouts
 
 pytestmark = pytest.mark.timeout(180)
 

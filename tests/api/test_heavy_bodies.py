@@ -12,7 +12,7 @@ from tests.api.calls import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, compl
 from tests.ladders import write_llama
 from tests.serving import wait_for
 from tests.text.runaways import slow_schema
-from tierserve.api.limits import MAX_BODY_BYTES
+from tierserve.api.http.limits import MAX_BODY_BYTES
 from tierserve.errors import InvalidRequest
 from tierserve.serving import json_size
 from tierserve.serving.limits import MAX_JSON_ITEMS, MAX_JSON_NODES

@@ -22,8 +22,8 @@ def stand_in():
 
 
 def request_of(description, kind, **body):
-    planner = Service(Settings()).load(description, print).planner
-    return planner.plan(kind.read(body).request(), 0).answers[0].request
+    processor = Service(Settings()).load(description, print).processor
+    return processor.process(kind.read(body).request(), 0).answers[0].request
 
 
 def test_only_a_chat_with_no_limit_is_unlimited(stand_in):
@@ -47,8 +47,8 @@ def test_a_stop_string_ends_an_answer_and_a_disconnect_does_not(stand_in):
 
     async def converse():
         loaded = Service(Settings()).load(description, sent.append)
-        plan = loaded.planner.plan(CompletionRequest.read({"n": 2, "stop": "!"}).request(), 0)
-        loaded.dispatcher.submit(exchange := Exchange(plan, "id", {}, streamed=False))
+        generation = loaded.processor.process(CompletionRequest.read({"n": 2, "stop": "!"}).request(), 0)
+        loaded.dispatcher.submit(exchange := Exchange(generation, "id", {}, streamed=False))
         loaded.dispatcher.receive(Update(engine.load(), report=Report(tokens=[Token(0, ord("!"), 0, False, None)])))
         loaded.dispatcher.cancel(exchange)
 

@@ -2,7 +2,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.api.calls import COMPLETIONS, TIERS, complete, scripted_server
-from tierserve.api.operations.exposition import Registry
+from tierserve.api.operations.prometheus import Registry
 
 BY_TIER = (
     "requests_total prompt_tokens_total cached_prompt_tokens_total generation_tokens_total budgets_total "

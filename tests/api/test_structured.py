@@ -22,7 +22,7 @@ PET = {
 
 
 def compiled(schema):
-    return grammars.Compiler(read_vocabulary(SHELL), 272).grammar(grammars.AnswerFormat("json", schema))
+    return grammars.GrammarCompiler(read_vocabulary(SHELL), 272).grammar(grammars.AnswerFormat("json", schema))
 
 
 def of_schema(definition):

@@ -10,9 +10,9 @@ from tierserve.model.model import Vocabulary
 from tierserve.scheduling.messages import Request, Token
 from tierserve.text.answer import Answer
 from tierserve.text.codec import Codec
+from tierserve.text.detokenizer import StopChecker
 from tierserve.text.prompt import Prompt
-from tierserve.text.reply import Replies
-from tierserve.text.stream import Stops
+from tierserve.text.reply import ReplyBuilder
 from tierserve.text.tools.calls import Tool
 
 END, VOCAB_SIZE = 256, 272
@@ -105,7 +105,7 @@ class Speaker:
         tokenizer.add_tokens(family.ordinary)
         self.vocabulary = Vocabulary(tokenizer, (END,), END, family.template)
         self.codec = Codec(self.vocabulary, VOCAB_SIZE)
-        self.replies = Replies(self.vocabulary, self.codec, VOCAB_SIZE)
+        self.replies = ReplyBuilder(self.vocabulary, self.codec, VOCAB_SIZE)
 
     def ids(self, text):
         return self.codec.encode(text, special=False)
@@ -120,7 +120,7 @@ class Speaker:
             request,
             Prompt(request.prompt, None),
             reply.spellings(True),
-            Stops(stops),
+            StopChecker(stops),
             reply.parser(request),
             reply.drops_space,
         )

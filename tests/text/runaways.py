@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import psutil
 
-from tierserve.text.sandbox import limits
+from tierserve.text.sandbox import resource_limits
 
 
 def slow_schema(prefix):
@@ -18,7 +18,7 @@ def own_pid(_):
 
 
 def spin(_):
-    with limits(0.05, 2**20):
+    with resource_limits(0.05, 2**20):
         return sum(range(10**12))  # one call of C, which no thread or signal handler could interrupt
 
 

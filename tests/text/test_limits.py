@@ -19,7 +19,7 @@ from tierserve.errors import InvalidRequest, TierserveError
 from tierserve.model.model import Vocabulary
 from tierserve.text import grammars
 from tierserve.text.chat import ChatTemplate
-from tierserve.text.grammars import AnswerFormat, Compiler, SlowGrammar
+from tierserve.text.grammars import AnswerFormat, GrammarCompiler, SlowGrammar
 from tierserve.text.reply import Wishes
 from tierserve.text.sandbox import OverLimit, Sandbox
 from tierserve.text.tools.calls import Tool, ToolChoice
@@ -93,7 +93,7 @@ def test_the_largest_conversations_are_within_the_limits(messages):
 @pytest.mark.parametrize("form", SLOW.values(), ids=SLOW)
 def test_a_slow_grammar_is_refused_and_remembered(form, monkeypatch):
     monkeypatch.setattr(grammars, "MAX_COMPILE_SECONDS", 0.06)
-    compiler = Compiler(speaker("qwen").vocabulary, VOCAB_SIZE)
+    compiler = GrammarCompiler(speaker("qwen").vocabulary, VOCAB_SIZE)
     with pytest.raises(SlowGrammar):
         compiler.grammar(form)
     monkeypatch.delattr(Sandbox, "run")
@@ -113,9 +113,9 @@ def test_tools_share_one_limit_and_a_bad_one_among_many_is_named():
 
 
 def test_quick_schemas_do_not_wait_for_slow_ones():
-    compiler = Compiler(speaker("qwen").vocabulary, VOCAB_SIZE)
+    compiler = GrammarCompiler(speaker("qwen").vocabulary, VOCAB_SIZE)
     with ThreadPoolExecutor(3) as pool:
-        with compiler._long_turn:  # as if a long queue stood before them
+        with compiler._slow_job_lock:  # as if a long queue stood before them
             slow = [pool.submit(compiler.grammar, AnswerFormat("json", slow_schema(name))) for name in "abc"]
             assert compiler.grammar(AnswerFormat("json", {"properties": {"quick": {}}}))
             assert not any(each.done() for each in slow)

@@ -7,17 +7,25 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from tierserve import __version__
-from tierserve.api import pages, unknown_fields
+from tierserve.api import pages
 from tierserve.api.anthropic import routes as anthropic
 from tierserve.api.errors import ApiError
-from tierserve.api.gate import Gate
+from tierserve.api.http import unknown_fields
+from tierserve.api.http.middleware import RequestMiddleware
 from tierserve.api.openai import routes as openai
-from tierserve.api.operations import catalog, tokenizing
+from tierserve.api.operations import status_routes, tokenizer_routes
 from tierserve.api.service import Service
 
 METHODS = ["GET", "HEAD", "POST"]
 # The headers that a page on another origin may read.
-EXPOSED = ["request-id", "retry-after", "retry-after-ms", "x-request-id", "x-should-retry", unknown_fields.HEADER]
+EXPOSED_HEADERS = [
+    "request-id",
+    "retry-after",
+    "retry-after-ms",
+    "x-request-id",
+    "x-should-retry",
+    unknown_fields.HEADER,
+]
 
 
 def create_app(service: Service) -> FastAPI:
@@ -30,12 +38,14 @@ def create_app(service: Service) -> FastAPI:
         exception_handlers={HTTPException: _no_such_route},
     )
     app.state.service = service
-    app.state.bodies = (*openai.BODIES, *anthropic.BODIES, *tokenizing.BODIES)
-    for routes in (openai, anthropic, catalog, tokenizing, pages):
+    app.state.bodies = (*openai.BODIES, *anthropic.BODIES, *tokenizer_routes.BODIES)
+    for routes in (openai, anthropic, status_routes, tokenizer_routes, pages):
         app.include_router(routes.router)
-    app.add_middleware(Gate, service)
+    app.add_middleware(RequestMiddleware, service)
     if origins := service.settings.cors_origins:  # outside the gate, since a browser's preflight carries no key
-        app.add_middleware(CORSMiddleware, origins, allow_methods=METHODS, allow_headers=["*"], expose_headers=EXPOSED)
+        app.add_middleware(
+            CORSMiddleware, origins, allow_methods=METHODS, allow_headers=["*"], expose_headers=EXPOSED_HEADERS
+        )
     return app
 
 

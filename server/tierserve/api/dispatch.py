@@ -47,10 +47,10 @@ class Exchange:
         return self.generation.answers
 
     @property
-    def over(self) -> bool:
+    def finished(self) -> bool:
         return all(answer.end for answer in self.answers)
 
-    async def change(self) -> None:
+    async def wait_for_change(self) -> None:
         await self.changed.wait()
         self.changed.clear()
 
@@ -58,7 +58,7 @@ class Exchange:
 Observer = Callable[[Exchange, Answer, Outcome], None]
 
 
-class _Rota:
+class _StreamWaker:
     """Wakes streams a few in each turn of the event loop, so that new requests and probes get in between.
 
     A write costs more than the token in it. When streams wait here for longer than a step, each write
@@ -90,7 +90,7 @@ class Dispatcher:
         self._lineup = lineup
         self._metrics = metrics
         self._observers = observers
-        self._rota = _Rota()
+        self._waker = _StreamWaker()
         self._open: dict[int, tuple[Exchange, Answer]] = {}
 
     def submit(self, exchange: Exchange) -> None:
@@ -116,7 +116,7 @@ class Dispatcher:
         self.quotes = update.quotes or self.quotes
         for first, verdict in update.verdicts:
             if entry := self._open.get(first):
-                self._settle(entry[0], verdict)
+                self._record_admission(entry[0], verdict)
         for prefill in report.prefills:
             if entry := self._open.get(prefill.request):
                 entry[1].begin(prefill)
@@ -132,12 +132,12 @@ class Dispatcher:
                 elif len(answer.ids) == 1:  # budgets are judged on first and last tokens, so those never wait
                     exchange.changed.set()
                 elif exchange.streamed:
-                    self._rota.add(exchange)
+                    self._waker.add(exchange)
         for ending in report.endings:
             if entry := self._open.get(ending.request):
                 self._end(*entry, ending)
 
-    def _settle(self, exchange: Exchange, verdict: Verdict) -> None:
+    def _record_admission(self, exchange: Exchange, verdict: Verdict) -> None:
         if isinstance(verdict, Refusal):
             exchange.error = refused(verdict, self._lineup.tiers[verdict.tier].name)
             for answer in exchange.answers:

@@ -8,16 +8,16 @@ from pydantic.json_schema import models_json_schema
 
 from tierserve.scheduling.messages import CutReason
 from tierserve.serving.fields import Fields
-from tierserve.serving.tiers import Reason
+from tierserve.serving.tiers import RoutingReason
 
 REFERENCE = "#/components/schemas/{model}"
 
 
-class Shape(BaseModel):
+class ResponseSchema(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
 
-class ErrorFields(Shape):
+class ErrorFields(ResponseSchema):
     message: str
     type: str
     param: str | None
@@ -25,17 +25,17 @@ class ErrorFields(Shape):
     needed_ms: int | None = Field(None, description="With budget_unmeetable: the time that the request would take.")
 
 
-class Error(Shape):
+class Error(ResponseSchema):
     error: ErrorFields
 
 
-class Segment(Shape):
+class Segment(ResponseSchema):
     tier: str
     tokens: int
 
 
-class Routing(Shape):
-    reason: Reason
+class Routing(ResponseSchema):
+    reason: RoutingReason
     predicted_ms: float = Field(description="The forecast at admission.")
     elapsed_ms: float
     budget_met: bool | None
@@ -44,7 +44,11 @@ class Routing(Shape):
 
 
 def operation(
-    reply: type[Shape], body: type[Fields] | None = None, *, streams: bool = False, error: type[Shape] = Error
+    reply: type[ResponseSchema],
+    body: type[Fields] | None = None,
+    *,
+    streams: bool = False,
+    error: type[ResponseSchema] = Error,
 ) -> dict[str, Any]:
     """The arguments with which a route describes itself."""
     responses: dict[int | str, Any] = {

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import orjson
 
 from tierserve.api.errors import ApiError
-from tierserve.serving.events import Block, Event, Events
+from tierserve.serving.events import AnswerBlock, Event, EventReader
 from tierserve.serving.generation import Generation
 from tierserve.serving.options import Options
 from tierserve.serving.request import GenerationRequest
@@ -18,7 +18,7 @@ Json = dict[str, Any]
 
 class GenerationBody(Options):
     # The protocol's own names for the fields that a planner's error may blame.
-    own_names: ClassVar[Mapping[str, str]] = {}
+    protocol_names: ClassVar[Mapping[str, str]] = {}
 
     stream: bool = False
 
@@ -26,7 +26,7 @@ class GenerationBody(Options):
     def request(self) -> GenerationRequest: ...
 
 
-class Wire(ABC):
+class ResponseWriter(ABC):
     """Renders one request's answers, either whole or as server-sent events."""
 
     events_per_write = 64  # a reader that has fallen behind catches up in pieces, between other streams' turns
@@ -35,7 +35,7 @@ class Wire(ABC):
         self.generation = generation
 
     @property
-    def weight(self) -> int:
+    def estimated_bytes(self) -> int:
         """Roughly the bytes that a whole response spends on its tokens, which is what makes it slow to render."""
         return sum(len(answer.ids) for answer in self.generation.answers)
 
@@ -59,14 +59,14 @@ class Wire(ABC):
         """What ends a stream that has failed."""
 
 
-class BlockWire(Wire):
+class BlockWriter(ResponseWriter):
     """For a protocol that has one answer, as a list of blocks."""
 
     def __init__(self, generation: Generation) -> None:
         super().__init__(generation)
         [self.answer] = generation.answers
         self.key = uuid.uuid4().hex  # for ids
-        self._events = Events(self.answer)
+        self._events = EventReader(self.answer)
         self._begun = False
 
     def whole(self) -> bytes:
@@ -85,7 +85,7 @@ class BlockWire(Wire):
         return self._events.done
 
     @property
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[AnswerBlock]:
         return self._events.blocks
 
     @property
@@ -93,7 +93,7 @@ class BlockWire(Wire):
         return self._begun
 
     @abstractmethod
-    def result(self, blocks: list[Block]) -> Json: ...
+    def result(self, blocks: list[AnswerBlock]) -> Json: ...
 
     @abstractmethod
     def opening(self) -> list[bytes]: ...

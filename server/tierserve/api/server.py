@@ -17,9 +17,9 @@ import uvicorn
 import uvloop
 
 from tierserve.api.app import create_app
-from tierserve.api.connection import Connection
 from tierserve.api.errors import unavailable
-from tierserve.api.service import Loaded, Service, Settings
+from tierserve.api.http.connection import Connection
+from tierserve.api.service import LoadedState, Service, Settings
 from tierserve.engine.garbage_collection import freeze_heap
 from tierserve.engine.process import EngineProcess
 from tierserve.engine.protocol import Description, Update
@@ -33,7 +33,7 @@ SWITCH_INTERVAL = 0.0005
 M_MMAP_THRESHOLD, LARGE_BLOCK_BYTES = -3, 128 * 1024  # the option's number in malloc.h, and its value at start-up
 
 
-class _Http(uvicorn.Server):
+class _UvicornServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Uvicorn would stop listening at once, where /ready has to go on saying that we drain."""
@@ -41,7 +41,7 @@ class _Http(uvicorn.Server):
 
 
 def serve(
-    listener: socket.socket, engine: EngineProcess, settings: Settings, on_ready: Callable[[Loaded], None]
+    listener: socket.socket, engine: EngineProcess, settings: Settings, on_ready: Callable[[LoadedState], None]
 ) -> None:
     """Returns when a signal has drained the server, and raises if the engine fails."""
     sys.setswitchinterval(SWITCH_INTERVAL)
@@ -56,7 +56,7 @@ def _return_large_blocks() -> None:
 
 
 async def _serve(
-    listener: socket.socket, engine: EngineProcess, service: Service, on_ready: Callable[[Loaded], None]
+    listener: socket.socket, engine: EngineProcess, service: Service, on_ready: Callable[[LoadedState], None]
 ) -> None:
     timeouts = service.settings.timeouts
     config = uvicorn.Config(
@@ -72,9 +72,9 @@ async def _serve(
         timeout_keep_alive=math.ceil(timeouts.keep_alive),
         timeout_graceful_shutdown=1,
     )
-    http = _Http(config)
+    http = _UvicornServer(config)
     listening = asyncio.create_task(http.serve([listener]))
-    following = asyncio.create_task(_follow(engine, service, on_ready))
+    following = asyncio.create_task(_follow_engine(engine, service, on_ready))
     draining = asyncio.create_task(_drain(service))
     done, _ = await asyncio.wait([listening, following, draining], return_when=asyncio.FIRST_COMPLETED)
 
@@ -93,7 +93,7 @@ async def _serve(
         task.result()
 
 
-async def _follow(engine: EngineProcess, service: Service, on_ready: Callable[[Loaded], None]) -> None:
+async def _follow_engine(engine: EngineProcess, service: Service, on_ready: Callable[[LoadedState], None]) -> None:
     async with aclosing(engine.messages(service.settings.engine_timeout)) as messages:
         description = await anext(messages)
         assert isinstance(description, Description)

@@ -7,18 +7,19 @@ from functools import partial
 
 from starlette.requests import Request
 
-from tierserve.api.body import Bodies, Lanes
 from tierserve.api.dispatch import Dispatcher, Observer
 from tierserve.api.errors import unavailable
-from tierserve.api.limits import Timeouts
+from tierserve.api.http.body import BodyReader
+from tierserve.api.http.limits import Timeouts
+from tierserve.api.http.thread_pools import ThreadPools
+from tierserve.api.http.unknown_fields import UnknownFields
 from tierserve.api.operations.log_relay import LogRelay
 from tierserve.api.operations.metrics import Metrics
-from tierserve.api.operations.observers import Tracer, log_answer
-from tierserve.api.unknown_fields import UnknownFields
+from tierserve.api.operations.telemetry import Tracer, log_answer
 from tierserve.engine.protocol import Abort, Description, Submit
 from tierserve.scheduling.budget import Budget
-from tierserve.serving.planner import Planner
-from tierserve.serving.reading import Reading
+from tierserve.serving.input_processor import InputProcessor
+from tierserve.serving.input_settings import InputSettings
 from tierserve.serving.tiers import ServedModel
 from tierserve.text import grammars
 
@@ -28,7 +29,7 @@ class Settings:
     served_model_name: str | None = None
     default_tier: str | None = None  # by default, the top one
     default_budget: Budget = field(default_factory=Budget)
-    reading: Reading = field(default_factory=Reading)
+    input_settings: InputSettings = field(default_factory=InputSettings)
     cors_origins: tuple[str, ...] = ()
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     otlp_traces_endpoint: str | None = None
@@ -40,11 +41,11 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedState:
     """What exists once the engine has described itself."""
 
     model: Description
-    planner: Planner
+    processor: InputProcessor
     metrics: Metrics
     dispatcher: Dispatcher
     since: int = field(default_factory=lambda: int(time.time()))
@@ -53,17 +54,17 @@ class Loaded:
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.bodies = Bodies(settings.timeouts.body)
-        self.lanes = Lanes()
+        self.body_reader = BodyReader(settings.timeouts.body)
+        self.thread_pools = ThreadPools()
         self.unknown_fields = UnknownFields()
-        self.loaded: Loaded | None = None
+        self.loaded: LoadedState | None = None
         self.failure: str | None = None
         self.draining = False  # not ready
         self.closed = False  # and refusing new work
         self.in_flight = 0
         self._tracer = Tracer(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
 
-    def load(self, model: Description, send: Callable[[Submit | Abort], None]) -> Loaded:
+    def load(self, model: Description, send: Callable[[Submit | Abort], None]) -> LoadedState:
         lineup, settings = model.lineup, self.settings
         default = lineup.tier(settings.default_tier, "--default-tier") if settings.default_tier else lineup.tiers[-1]
         served = ServedModel(lineup, settings.served_model_name or model.name, default.index, settings.default_budget)
@@ -72,23 +73,23 @@ class Service:
             observers.append(partial(self._tracer.trace_answer, lineup))
         grammars.prepare(model.vocabulary)
         metrics = Metrics(model, served.name)
-        planner = Planner(model, served, settings.reading)
-        return Loaded(model, planner, metrics, Dispatcher(send, lineup, metrics, observers))
+        processor = InputProcessor(model, served, settings.input_settings)
+        return LoadedState(model, processor, metrics, Dispatcher(send, lineup, metrics, observers))
 
-    def alive(self) -> None:
+    def check_alive(self) -> None:
         if self.failure:
             raise unavailable(self.failure, "engine_failed")
 
-    def running(self) -> Loaded:
-        self.alive()
+    def require_loaded(self) -> LoadedState:
+        self.check_alive()
         if self.loaded is None:
             raise unavailable("The model is still loading. Wait until /ready answers 200.", "loading")
         return self.loaded
 
-    def accepting(self) -> Loaded:
+    def require_accepting(self) -> LoadedState:
         if self.closed:
             raise unavailable("The server is shutting down. Try another replica.", "draining")
-        return self.running()
+        return self.require_loaded()
 
 
 def service_of(request: Request) -> Service:

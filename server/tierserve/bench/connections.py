@@ -21,7 +21,7 @@ IDLE_SECONDS = 2  # an older connection is not reused: many servers close theirs
 
 
 @dataclass
-class Response:
+class HttpResponse:
     """Is filled in as it arrives. The body of an event stream goes to `on_stream`, if there is one."""
 
     on_stream: Callable[[bytes], None] | None = None
@@ -56,7 +56,7 @@ class Connections:
         for connection in self._idle:
             connection.transport.abort()
 
-    async def request(self, url: str, json: bytes | None, response: Response) -> None:
+    async def request(self, url: str, json: bytes | None, response: HttpResponse) -> None:
         """A POST, or with no body a GET. Raises OSError, or what `on_stream` raised. Cancelling it hangs up."""
         path = quote(urlsplit(url).path, safe="/%:@+,=").encode()
         head = b"%b %b HTTP/1.1\r\n%b" % (b"GET" if json is None else b"POST", path, self._headers)
@@ -87,10 +87,10 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport, self.idle_since = cast(asyncio.Transport, transport), 0.0
-        self._parser, self._response = httptools.HttpResponseParser(self), Response()
+        self._parser, self._response = httptools.HttpResponseParser(self), HttpResponse()
         self._done: asyncio.Future[None] | None = None
 
-    async def exchange(self, request: bytes, response: Response) -> None:
+    async def exchange(self, request: bytes, response: HttpResponse) -> None:
         if self.transport.is_closing():
             raise ConnectionError("the server closed the connection")
         self._response, self._done = response, asyncio.get_running_loop().create_future()
@@ -133,7 +133,7 @@ class _Connection(asyncio.Protocol):
             self._finish(None, keep=self._parser.should_keep_alive())
 
     def _finish(self, error: BaseException | None, keep: bool) -> None:
-        self._response, self.idle_since = Response(), time.monotonic()
+        self._response, self.idle_since = HttpResponse(), time.monotonic()
         if not keep:
             self.transport.abort()
         with suppress(asyncio.InvalidStateError):  # it was cancelled, or has its answer

@@ -9,7 +9,7 @@ from typing import Any
 
 import orjson
 
-from tierserve.bench.connections import Response
+from tierserve.bench.connections import HttpResponse
 from tierserve.bench.idle import IdleLatency, probe_sizes
 from tierserve.bench.result import Result
 from tierserve.bench.wire import Target, error_message, send
@@ -97,7 +97,7 @@ async def tier_names(target: Target) -> list[str]:
 
 
 async def _listing(target: Target, route: str, key: str) -> list[dict[str, Any]]:
-    response = Response()
+    response = HttpResponse()
     try:
         async with target.connections() as connections, asyncio.timeout(target.timeout):
             await connections.request(target.route(route), None, response)

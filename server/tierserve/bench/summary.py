@@ -45,7 +45,7 @@ class Run:
 def summarize(results: Sequence[Result], tiers: Sequence[str] = ()) -> Summary:
     """`tiers` names the server's tiers, lowest first, so that `tier_shares` has them all and in order."""
     answers = [result for result in results if result.status == "ok"]
-    verdicts = [result.kept for result in results if result.kept is not None]
+    kept_flags = [result.kept for result in results if result.kept is not None]
     duration = max(result.sent + result.latency for result in results) - min(result.sent for result in results)
     written = Counter(dict.fromkeys(tiers, 0))
     for answer in answers:
@@ -55,7 +55,7 @@ def summarize(results: Sequence[Result], tiers: Sequence[str] = ()) -> Summary:
         requests=len(results),
         statuses=dict(Counter(result.status for result in results).items()),
         duration=duration,
-        kept=sum(verdicts) / len(verdicts) if verdicts else None,
+        kept=sum(kept_flags) / len(kept_flags) if kept_flags else None,
         on_time_rate=_ratio(sum(answer.kept is not False for answer in answers), duration),
         token_rate=_ratio(sum(answer.tokens for answer in answers), duration),
         latency_p50=_percentile((answer.latency for answer in answers), 50),

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import orjson
 
-from tierserve.bench.connections import Connections, Response
+from tierserve.bench.connections import Connections, HttpResponse
 from tierserve.bench.result import Result, Status
 from tierserve.bench.workload import Call
 
@@ -57,22 +57,22 @@ async def send(connections: Connections, target: Target, call: Call, start: floa
     url = target.route("chat/completions" if target.prompt_as == "chat" else "completions")
     body = orjson.dumps(request_body(target, call))
     reply = _Reply(target.keep_text)
-    response = Response(on_stream=reply.feed)
+    response = HttpResponse(on_stream=reply.feed)
     status: Status
     sent = time.monotonic()
-    patience = asyncio.timeout(call.abandon_after)
+    abandon_timer = asyncio.timeout(call.abandon_after)
     try:
-        async with patience, asyncio.timeout(target.timeout):
+        async with abandon_timer, asyncio.timeout(target.timeout):
             await connections.request(url, body, response)
         reply.finish(response)
     except TimeoutError:
-        reply.error = "" if patience.expired() else f"no answer within {target.timeout:g} s"
+        reply.error = "" if abandon_timer.expired() else f"no answer within {target.timeout:g} s"
     except OSError as error:
         reply.error = str(error) or type(error).__name__
     except (ValueError, KeyError, TypeError, AttributeError):
         reply.error = "the reply is not an OpenAI completion"
     latency = time.monotonic() - sent
-    if patience.expired():
+    if abandon_timer.expired():
         status = "abandoned"
     elif response.status == 429:
         status = "rejected"
@@ -121,7 +121,7 @@ class _Reply:
             if line.startswith(b"data:"):
                 self._event(line[5:].strip())
 
-    def finish(self, response: Response) -> None:
+    def finish(self, response: HttpResponse) -> None:
         if response.status != 200:
             self.error = _http_error(response)
             with suppress(ValueError, KeyError, TypeError):
@@ -162,7 +162,7 @@ class _Reply:
         return wrote
 
 
-def _http_error(response: Response) -> str:
+def _http_error(response: HttpResponse) -> str:
     """A redirect is not followed, as its time would count as the server's."""
     if moved := response.headers.get(b"location"):
         return f"HTTP {response.status}: it has moved to {moved.decode(errors='replace')}. Change --url to match."

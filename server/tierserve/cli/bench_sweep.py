@@ -39,9 +39,9 @@ def sweep(args: argparse.Namespace) -> Iterator[Run]:
         _warm_up(target, first)
     if args.budget_multiple:
         _say("Timing the idle server, to set the budgets.")
-        unhurried = {**calls[0].fields, **dict.fromkeys((*BUDGET_FIELDS, "min_tier", "max_tier"))}
+        unbudgeted = {**calls[0].fields, **dict.fromkeys((*BUDGET_FIELDS, "min_tier", "max_tier"))}
         pinned = {"tier": tiers[-1], "model": None} if tiers else {}
-        idle = uvloop.run(probe_idle(target, calls, **{**unhurried, **pinned}))
+        idle = uvloop.run(probe_idle(target, calls, **{**unbudgeted, **pinned}))
         series = {label: workload.with_budgets(own, idle, args.budget_multiple) for label, own in series.items()}
 
     _allow_many_sockets()
@@ -90,13 +90,13 @@ def _warm_up(target: Target, call: Call) -> None:
 
 
 def _measure(target: Target, calls: Sequence[Call], clients: int | None, title: str) -> list[Result]:
-    trouble: Counter[str] = Counter()
+    problems: Counter[str] = Counter()
     with tqdm(total=len(calls), desc=title, unit="req", mininterval=0.5 if sys.stderr.isatty() else 10) as bar:
 
         def watch(result: Result) -> None:
             if result.status != "ok" or result.kept is False:
-                trouble["late" if result.status == "ok" else result.status] += 1
-                bar.set_postfix(trouble, refresh=False)
+                problems["late" if result.status == "ok" else result.status] += 1
+                bar.set_postfix(problems, refresh=False)
             bar.update()
 
         return uvloop.run(saturate(target, calls, clients, watch) if clients else replay(target, calls, watch))

@@ -8,8 +8,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tierserve.cli.columns import Cell, table
 from tierserve.cli.options import Number, add_engine_arguments
+from tierserve.cli.table import Cell, table
 from tierserve.logs import configure_logging
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import sys
 import time
 
 import tierserve
-from tierserve.cli.options import Number, add_engine_arguments, add_reading_arguments
+from tierserve.cli.options import Number, add_engine_arguments, add_input_arguments
 from tierserve.errors import ModelError
 from tierserve.logs import configure_logging
 
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seed", type=int, metavar="N", help="makes the answer repeatable (default: a random one)")
     add_engine_arguments(parser)
-    add_reading_arguments(parser)
+    add_input_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -7,8 +7,8 @@ import json
 from itertools import permutations
 from typing import TYPE_CHECKING, Any, get_args
 
-from tierserve.cli.columns import table
 from tierserve.cli.options import MODELS_HELP, OneOf
+from tierserve.cli.table import table
 from tierserve.model.lineup import DType, Lineup, Relation, ServedTier
 
 if TYPE_CHECKING:

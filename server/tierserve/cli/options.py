@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
 from tierserve.engine.config import EngineConfig
-from tierserve.serving.reading import Reading
+from tierserve.serving.input_settings import InputSettings
 
 Parse = Callable[[str], Any]
 
@@ -125,11 +125,11 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentG
     return group
 
 
-def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
+def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("how requests are read")
     for name, about in {
         "sampling_defaults": "for fields that a request leaves out: generation_config.json's values, or OpenAI's",
         "special_tokens_in_messages": "how a special token's name in a message is read; tokens lets it forge a turn",
     }.items():
-        choices = OneOf(*get_args(get_type_hints(Reading)[name]))
-        setting(group, f"--{name.replace('_', '-')}", about, choices, default=getattr(Reading, name))
+        choices = OneOf(*get_args(get_type_hints(InputSettings)[name]))
+        setting(group, f"--{name.replace('_', '-')}", about, choices, default=getattr(InputSettings, name))

@@ -15,10 +15,10 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, get_args
 
-from tierserve.api.limits import Timeouts
+from tierserve.api.http.limits import Timeouts
 from tierserve.api.operations.log_relay import relay_output
-from tierserve.cli.columns import table
-from tierserve.cli.options import Number, OneOf, add_engine_arguments, add_reading_arguments, setting, switch
+from tierserve.cli.options import Number, OneOf, add_engine_arguments, add_input_arguments, setting, switch
+from tierserve.cli.table import table
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.launch import Launch
 from tierserve.engine.process import EngineProcess
@@ -27,11 +27,11 @@ from tierserve.errors import TierserveError
 from tierserve.logs import configure_logging
 from tierserve.scheduling.budget import Budget
 from tierserve.scheduling.drafting import Speculate
+from tierserve.serving.input_settings import InputSettings
 from tierserve.serving.limits import MAX_BUDGET_MS
-from tierserve.serving.reading import Reading
 
 if TYPE_CHECKING:
-    from tierserve.api.service import Loaded
+    from tierserve.api.service import LoadedState
 
 log = logging.getLogger("tierserve.api")
 
@@ -60,21 +60,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     setting(group, "--speculate", about, OneOf(*get_args(Speculate)), default="auto")
     switch(group, "--no-prefix-cache", "compute every prompt afresh")
 
-    add_reading_arguments(parser)
+    add_input_arguments(parser)
 
     group = parser.add_argument_group("operation")
     seconds = Number(float, 0, metavar="SECONDS")
     setting(group, "--drain-delay", "after SIGTERM, how long to fail /ready yet still take work", seconds, default=0)
     setting(group, "--drain-timeout", "how long requests then have to finish", seconds, default=45)
-    patience = Number(float, 1, metavar="SECONDS")
-    setting(group, "--engine-timeout", "exit if one step takes longer than this", patience, default=30)
-    wait = Number(float, 0.1, metavar="SECONDS")
+    engine_seconds = Number(float, 1, metavar="SECONDS")
+    setting(group, "--engine-timeout", "exit if one step takes longer than this", engine_seconds, default=30)
+    client_seconds = Number(float, 0.1, metavar="SECONDS")
     about = "how long a client has to send a request's URL and headers"
-    setting(group, "--header-timeout", about, wait, default=Timeouts.header)
+    setting(group, "--header-timeout", about, client_seconds, default=Timeouts.header)
     about = "how long a client has to send a body, and may leave a response unread"
-    setting(group, "--body-timeout", about, wait, default=Timeouts.body)
+    setting(group, "--body-timeout", about, client_seconds, default=Timeouts.body)
     about = "how long a connection is kept between requests"
-    setting(group, "--keep-alive-timeout", about, wait, default=Timeouts.keep_alive)
+    setting(group, "--keep-alive-timeout", about, client_seconds, default=Timeouts.keep_alive)
     setting(group, "--log-format", "how to write the log", OneOf("text", "json"), default="text")
     levels = OneOf("debug", "info", "warning", "error")
     setting(group, "--log-level", "info logs a line for each request", levels, default="info")
@@ -100,13 +100,13 @@ def run(args: argparse.Namespace) -> None:
 
 
 def serve_engine(args: argparse.Namespace, launch: Launcher) -> None:
-    set_up = partial(configure_logging, args.log_format, args.log_level)
-    set_up()
+    set_up_logging = partial(configure_logging, args.log_format, args.log_level)
+    set_up_logging()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would take the engine's cores
     _allow_many_connections()
     listener = _listen(args.host, args.port)
     log_relays = relay_output()  # before the engine's process inherits the descriptors
-    with listener, EngineProcess(launch, set_up) as engine:
+    with listener, EngineProcess(launch, set_up_logging) as engine:
         host, port = listener.getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         log.info("Listening on %s while the model loads", url)
@@ -124,7 +124,7 @@ def serve_engine(args: argparse.Namespace, launch: Launcher) -> None:
             default_budget=Budget(
                 first_token=seconds(args.default_ttft_budget_ms), per_token=seconds(args.default_tpot_budget_ms)
             ),
-            reading=Reading(args.sampling_defaults, args.special_tokens_in_messages),
+            input_settings=InputSettings(args.sampling_defaults, args.special_tokens_in_messages),
             cors_origins=args.cors_origins or (),
             api_keys=args.api_key or (),
             otlp_traces_endpoint=args.otlp_traces_endpoint,
@@ -175,8 +175,8 @@ def _listen(host: str, port: int) -> socket.socket:
         raise TierserveError(f"Cannot listen on {host}:{port}: {error.strerror}. Check --host and --port.") from None
 
 
-def _announce(args: argparse.Namespace, url: str, loaded: Loaded) -> None:
-    model, name = loaded.model, loaded.planner.served.name
+def _announce(args: argparse.Namespace, url: str, loaded: LoadedState) -> None:
+    model, name = loaded.model, loaded.processor.served.name
     threads = f"{model.threads} thread{'s' * (model.threads > 1)}" if model.device == "cpu" else None
     tiers = model.lineup.tiers
     is_ladder = tiers[-1].rung > 0

@@ -28,7 +28,7 @@ WORD_OR_OBJECT = Discriminator(_word_or_object)
 
 
 class TextPart(Fields):
-    inert = frozenset({"annotations", "cache_control", "citations", "logprobs", "parsed", "parsed_output"})
+    silently_ignored = frozenset({"annotations", "cache_control", "citations", "logprobs", "parsed", "parsed_output"})
 
     type: Literal["text"]
     text: str
@@ -42,7 +42,7 @@ def text_of(content: str | list[Any]) -> str:
 
 
 class CalledFunction(Fields):
-    inert = frozenset({"parsed_arguments"})
+    silently_ignored = frozenset({"parsed_arguments"})
 
     name: Name
     arguments: Annotated[Annotated[str, Tag("<word>")] | Annotated[dict[str, Any], Tag("<object>")], WORD_OR_OBJECT] = (
@@ -51,7 +51,7 @@ class CalledFunction(Fields):
 
 
 class PastCall(Fields):
-    inert = frozenset({"index"})
+    silently_ignored = frozenset({"index"})
 
     id: Name = ""
     type: Literal["function"] = "function"
@@ -65,7 +65,7 @@ class PastCall(Fields):
 
 class Message(Fields):
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"audio": (), "function_call": ()}
-    inert = frozenset({"annotations", "cache_control", "parsed", "refusal"})
+    silently_ignored = frozenset({"annotations", "cache_control", "parsed", "refusal"})
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = ""
@@ -103,7 +103,7 @@ class Function(Fields):
 
 
 class Tool(Fields):
-    inert = frozenset({"cache_control"})
+    silently_ignored = frozenset({"cache_control"})
 
     type: Literal["function"] = "function"
     function: Function

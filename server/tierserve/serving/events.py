@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 from tierserve.text.answer import Answer
 from tierserve.text.pieces import Arguments, CallStart, Piece, Reasoning, Text
 
-Kind = Literal["reasoning", "text", "call"]
+BlockKind = Literal["reasoning", "text", "call"]
 
-_KINDS: dict[type[Piece], Kind] = {Reasoning: "reasoning", Text: "text", CallStart: "call", Arguments: "call"}
+_KINDS: dict[type[Piece], BlockKind] = {Reasoning: "reasoning", Text: "text", CallStart: "call", Arguments: "call"}
 
 
 def pieces_between(answer: Answer, start: int, stop: int, *, last: bool) -> Sequence[Piece]:
@@ -22,9 +22,9 @@ def pieces_between(answer: Answer, start: int, stop: int, *, last: bool) -> Sequ
 
 
 @dataclass
-class Block:
+class AnswerBlock:
     index: int
-    kind: Kind
+    kind: BlockKind
     call_id: str = ""
     name: str = ""  # of the tool
     parts: list[str] = field(default_factory=list)
@@ -37,27 +37,27 @@ class Block:
 
 
 class Opened(NamedTuple):
-    block: Block
+    block: AnswerBlock
 
 
 class Delta(NamedTuple):
-    block: Block
+    block: AnswerBlock
     text: str
     tier: int
 
 
 class Closed(NamedTuple):
-    block: Block
+    block: AnswerBlock
 
 
 Event = Opened | Delta | Closed
 
 
-class Events:
+class EventReader:
     """Follows one answer. One block is open at a time, and even an empty answer has one."""
 
     def __init__(self, answer: Answer) -> None:
-        self.blocks: list[Block] = []
+        self.blocks: list[AnswerBlock] = []
         self.done = False
         self._answer = answer
         self._read = 0
@@ -73,7 +73,7 @@ class Events:
         if answer.end and self._read == len(answer.ids) and not self.done:
             yield from self._finish()
 
-    def read_whole(self) -> list[Block]:
+    def read_whole(self) -> list[AnswerBlock]:
         """For an answer that has ended, in place of `read`."""
         self._read = len(self._answer.ids)
         for piece in pieces_between(self._answer, 0, self._read, last=False):
@@ -83,15 +83,15 @@ class Events:
 
     def _add(self, piece: Piece, tier: int) -> Iterator[Event]:
         if isinstance(piece, CallStart):
-            yield from self._open(Block(len(self.blocks), "call", piece.id, piece.name))
+            yield from self._open(AnswerBlock(len(self.blocks), "call", piece.id, piece.name))
             return
         kind = _KINDS[type(piece)]
         if not self.blocks or self.blocks[-1].kind != kind:
-            yield from self._open(Block(len(self.blocks), kind))
+            yield from self._open(AnswerBlock(len(self.blocks), kind))
         self.blocks[-1].parts.append(piece.text)
         yield Delta(self.blocks[-1], piece.text, tier)
 
-    def _open(self, block: Block) -> Iterator[Event]:
+    def _open(self, block: AnswerBlock) -> Iterator[Event]:
         if self.blocks:
             yield Closed(self.blocks[-1])
         self.blocks.append(block)
@@ -102,6 +102,6 @@ class Events:
         for piece in pieces_between(answer, self._read, self._read, last=True):
             yield from self._add(piece, answer.tier)
         if not self.blocks:
-            yield from self._open(Block(0, "text"))
+            yield from self._open(AnswerBlock(0, "text"))
         self.blocks[-1].cut_short = answer.finish_reason == "length"
         yield Closed(self.blocks[-1])

@@ -27,14 +27,14 @@ SYNONYMS = (
 )
 
 
-def _count(value: object) -> str:
+def _one_or_many(value: object) -> str:
     return "<many>" if isinstance(value, list) else "<one>"
 
 
 Name = Annotated[str, Field(max_length=limits.MAX_NAME_LENGTH)]
 Ids = Annotated[list[int], FAIL_FAST]
 # The member is picked by the value's shape, so that an error speaks of that member alone.
-ONE_OR_MANY = Discriminator(_count)
+ONE_OR_MANY = Discriminator(_one_or_many)
 TextOr = Annotated[
     Annotated[str, Tag("<one>")] | Annotated[list[Item], FAIL_FAST, Field(max_length=limits.MAX_PARTS), Tag("<many>")],
     ONE_OR_MANY,
@@ -79,7 +79,7 @@ class Fields(BaseModel):
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     advice: ClassVar[Mapping[str, str]] = {}  # for some of those, what to do instead
     # Fields of the protocol that cannot change the answer, so nobody needs to hear that they were not read.
-    inert: ClassVar[frozenset[str]] = frozenset()
+    silently_ignored: ClassVar[frozenset[str]] = frozenset()
 
     @classmethod
     def read(cls, data: object) -> Self:
@@ -91,14 +91,14 @@ class Fields(BaseModel):
         cause = fault.get("ctx", {}).get("error")
         if isinstance(cause, InvalidRequest):
             raise cause
-        is_shape = fault["type"] in ("model_type", "model_attributes_type")
-        problem = "Input should be a JSON object" if is_shape else str(cause or fault["msg"])[:256]
+        not_an_object = fault["type"] in ("model_type", "model_attributes_type")
+        problem = "Input should be a JSON object" if not_an_object else str(cause or fault["msg"])[:256]
         raise InvalidRequest(f"Invalid {'.'.join(path) or 'body'}: {problem}.", path[0] if path else None)
 
     def unknown(self, parent: str = "") -> Iterator[UnknownField]:
         """The fields that were given and that nothing reads, at any depth."""
         for name in self.model_extra or ():
-            if name not in self.inert and name not in self.unsupported:
+            if name not in self.silently_ignored and name not in self.unsupported:
                 yield UnknownField(parent, name, _known_names(type(self)))
         for name in sorted(self.model_fields_set & self.__dict__.keys()):
             value = self.__dict__[name]
@@ -109,7 +109,7 @@ class Fields(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _screen(cls, data: object) -> object:
+    def _refuse_unsupported(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
         for name in sorted((cls.unsupported.keys() & data.keys()) - cls.model_fields.keys()):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tierserve.serving.tiers import Reason
+from tierserve.serving.tiers import RoutingReason
 from tierserve.text.answer import Answer
 
 
@@ -17,7 +17,7 @@ class Usage(NamedTuple):
 @dataclass(frozen=True)
 class Generation:
     answers: list[Answer]  # by choice index
-    reason: Reason
+    reason: RoutingReason
     model: str  # as the request named it
     tier_names: list[str]
     grammar_param: str | None  # the field that the answers' grammar came from

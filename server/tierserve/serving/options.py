@@ -9,7 +9,7 @@ from tierserve.errors import InvalidRequest
 from tierserve.scheduling.budget import OnMiss
 from tierserve.serving import limits
 from tierserve.serving.fields import FAIL_FAST, ONE_OR_MANY, Ids, Name
-from tierserve.serving.structure import Structure
+from tierserve.serving.structured_outputs import StructuredOutputOptions
 
 
 def _few_biases(value: object) -> object:
@@ -25,7 +25,7 @@ StopString = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
 StopList = Annotated[list[StopString], FAIL_FAST, Field(max_length=limits.MAX_STOPS)]
 
 
-class Options(Structure):
+class Options(StructuredOutputOptions):
     """A sampling field that is left out takes the model's default if there is one, and otherwise the value here."""
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {

@@ -12,16 +12,16 @@ from tierserve.text.codec import Codec
 from tierserve.text.grammars import AnswerFormat
 from tierserve.text.infill import infill
 from tierserve.text.prompt import Prompt, read_prompt
-from tierserve.text.reply import Replies, Reply, Wishes
+from tierserve.text.reply import ReplyBuilder, ReplyConfig, Wishes
 from tierserve.text.system import SystemMessages
 
 
-class Prepared(NamedTuple):
+class PreparedPrompt(NamedTuple):
     prompt: Prompt
     grammar: str | None
     end_ids: Sequence[int]  # these and `end_strings` end the answer, unless the request ignores its end
     end_strings: Sequence[str] = ()
-    reply: Reply | None = None  # in a conversation
+    reply: ReplyConfig | None = None  # in a conversation
 
 
 class Prompter:
@@ -30,9 +30,9 @@ class Prompter:
         self._model, self._codec = model, codec
         self._system = SystemMessages(self.template)
         self._encoder = ChatEncoder(self.template, codec, trust_messages=trust_messages)
-        self._replies = Replies(model.vocabulary, codec, model.lineup.vocab_size)
+        self._replies = ReplyBuilder(model.vocabulary, codec, model.lineup.vocab_size)
 
-    def prepare(self, request: GenerationRequest) -> Iterator[Prepared]:
+    def prepare(self, request: GenerationRequest) -> Iterator[PreparedPrompt]:
         if isinstance(request.input, Conversation):
             yield self._chat(request, request.input)
             return
@@ -44,7 +44,7 @@ class Prompter:
                     raise InvalidRequest("suffix needs a prompt of text, not of token ids.", "suffix")
                 filled = infill(self._model.vocabulary, given, request.suffix)
                 given, end_ids = filled.text, list(filled.stop_ids)
-            yield Prepared(self._read(request, given, "prompt"), grammar, end_ids)
+            yield PreparedPrompt(self._read(request, given, "prompt"), grammar, end_ids)
 
     def encode(
         self, chat: Conversation, *, special: bool = False, context: int | None = None, truncate: bool = False
@@ -63,14 +63,14 @@ class Prompter:
             truncate=truncate,
         )
 
-    def _chat(self, request: GenerationRequest, chat: Conversation) -> Prepared:
+    def _chat(self, request: GenerationRequest, chat: Conversation) -> PreparedPrompt:
         options, context = request.options, self._model.lineup.seq_len
         truncate = options.truncate_prompt_tokens is not None
         whole = self.encode(chat, special=bool(request.add_special_tokens), context=context, truncate=truncate)
         prompt = self._read(request, whole, "messages")
         continued = chat.messages[-1].turn()["content"] if chat.continue_final_message else ""
         reply = self._replies.reply(_wishes(chat, options.answer_format()), prompt.ids, continued)
-        return Prepared(prompt, reply.grammar, self._model.vocabulary.eos_ids, self.template.stops, reply)
+        return PreparedPrompt(prompt, reply.grammar, self._model.vocabulary.eos_ids, self.template.stops, reply)
 
     def _read(self, request: GenerationRequest, given: str | list[int] | Prompt, param: str) -> Prompt:
         special = request.add_special_tokens is not False
@@ -81,7 +81,9 @@ class Prompter:
     def _keep_last(self, request: GenerationRequest) -> int | None:
         context, keep = self._model.lineup.seq_len, request.options.truncate_prompt_tokens
         if keep == -1:
-            answer = min(request.at_most or 1, context // 2) if request.max_tokens is None else request.max_tokens
+            answer = (
+                min(request.soft_max_tokens or 1, context // 2) if request.max_tokens is None else request.max_tokens
+            )
             return max(context - answer, 1)
         if keep is not None and not 0 < keep <= context:
             message = f"truncate_prompt_tokens must be -1, or from 1 to the context of {context}."

@@ -12,7 +12,7 @@ class GenerationRequest:
     input: Conversation | Sequence[str | list[int]]  # or prompts to continue, as text or ids
     options: Options
     max_tokens: int | None = None
-    at_most: int | None = None  # in place of `max_tokens`: a limit that gives way to the room that is left
+    soft_max_tokens: int | None = None  # in place of `max_tokens`: a limit that gives way to the room that is left
     n: int = 1
     suffix: str = ""  # the text after the answer, for a model that fills in the middle
     add_special_tokens: bool | None = None  # by default to a prompt, and not to a conversation

@@ -9,14 +9,14 @@ from tierserve.model.lineup import Lineup
 from tierserve.scheduling.budget import Budget
 from tierserve.serving.options import Options
 
-Reason = Literal["explicit", "budget", "default"]
+RoutingReason = Literal["explicit", "budget", "default"]
 
 
 class TierRange(NamedTuple):
     min_tier: int
     max_tier: int
     budget: Budget
-    reason: Reason
+    reason: RoutingReason
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class ServedModel:
     def model_names(self) -> list[str]:
         return [self.name, *(f"{self.name}:{tier.name}" for tier in self.lineup.tiers)]
 
-    def tier_in(self, model: str | None) -> str | None:
+    def tier_suffix(self, model: str | None) -> str | None:
         """The TIER of NAME:TIER. A name may have colons of its own."""
         if not model or model == self.name:
             return None
@@ -60,7 +60,7 @@ class ServedModel:
         return TierRange(tier, tier, budget, "default")
 
     def _pinned(self, options: Options) -> int | None:
-        names = [name for name in (options.tier, self.tier_in(options.model)) if name is not None]
+        names = [name for name in (options.tier, self.tier_suffix(options.model)) if name is not None]
         tiers = {None if name.lower() == "auto" else self.lineup.tier(name).index for name in names}
         if len(tiers) > 1:
             message = f"tier {options.tier!r} and model {options.model!r} disagree: give one of them."

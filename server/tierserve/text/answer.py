@@ -4,10 +4,10 @@ from itertools import groupby
 from typing import Literal
 
 from tierserve.scheduling.messages import CutReason, EndReason, Prefill, Request, Score, Token
-from tierserve.text.parser import Parser
+from tierserve.text.detokenizer import StopChecker, Utf8Decoder
+from tierserve.text.parser import AnswerParser
 from tierserve.text.pieces import Arguments, CallStart, Piece, Reasoning, Text
 from tierserve.text.prompt import Prompt
-from tierserve.text.stream import Characters, Stops
 from tierserve.text.tools.calls import ToolCall
 
 
@@ -26,8 +26,8 @@ class Answer:
         request: Request,
         prompt: Prompt,
         spellings: list[bytes],
-        stops: Stops,
-        parser: Parser | None = None,
+        stops: StopChecker,
+        parser: AnswerParser | None = None,
         drops_space: bool = False,
     ) -> None:
         self.request = request
@@ -47,10 +47,10 @@ class Answer:
         self.thinking_cut: CutReason | None = None  # why the engine closed the thinking, if it did
         self.end: EndReason | None = None
         self.failure = ""  # the engine's words, if it ended in an error
-        self.to_first = 0.0  # seconds from arrival
+        self.time_to_first_token = 0.0  # seconds from arrival
         self.elapsed = 0.0
         self._spellings = spellings
-        self._characters = Characters()
+        self._decoder = Utf8Decoder()
         self._stops = stops
         self._parser = parser
         self._drops_space = drops_space  # the one with which SentencePiece marks the first word
@@ -62,16 +62,16 @@ class Answer:
         """Returns whether the token completed a stop string, of which the engine knows nothing."""
         spelling = b"" if token.id in self.request.stop_ids else self._spellings[token.id]
         if not self.ids:
-            self.to_first = now - self.request.arrival
+            self.time_to_first_token = now - self.request.arrival
             spelling = spelling.removeprefix(b" ") if self._drops_space else spelling
         self.ids.append(token.id)
         self.tiers.append(token.tier)
         self.scores.append(token.score)
         self.tier = token.tier
-        text, offset = self._characters.push(spelling)
+        text, offset = self._decoder.push(spelling)
         if parser := self._parser:
             was_thinking, self.thinking_cut = parser.thinking, token.cut
-            self.texts.append(self._keep(parser.push(text)))
+            self.texts.append(self._add_pieces(parser.push(text)))
             self.piece_ends.append(len(self.pieces or ()))
             if was_thinking or parser.thinking:
                 self.reasoning_tokens = len(self.ids)
@@ -84,16 +84,16 @@ class Answer:
         self.end = end
         self.elapsed = now - self.request.arrival
         if not self.ids:
-            self.to_first = self.elapsed
+            self.time_to_first_token = self.elapsed
         if self._stops.found:
             return
         if self._parser:
-            self.tail = self._keep(self._parser.finish(self._characters.rest()), last=True)
+            self.tail = self._add_pieces(self._parser.finish(self._decoder.rest()), last=True)
             self.end = "stop" if self._stops.found and end == "length" else end
         else:
-            self.tail = self._stops.held + self._characters.rest()
+            self.tail = self._stops.held + self._decoder.rest()
 
-    def _keep(self, pieces: list[Piece], *, last: bool = False) -> str:
+    def _add_pieces(self, pieces: list[Piece], *, last: bool = False) -> str:
         """Adds the pieces up to any stop string, and gives their text."""
         assert self.pieces is not None
         stops, released = self._stops, ""
@@ -142,7 +142,7 @@ class Answer:
     @property
     def budget_met(self) -> bool | None:
         budget = self.request.budget
-        return budget.met(self.to_first, self.elapsed, len(self.ids)) if budget else None
+        return budget.met(self.time_to_first_token, self.elapsed, len(self.ids)) if budget else None
 
     @property
     def segments(self) -> list[tuple[int, int]]:

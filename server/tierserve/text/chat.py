@@ -13,7 +13,7 @@ from tierserve.model.model import Vocabulary
 from tierserve.text.codec import Codec
 from tierserve.text.control import LiteralEncoder, control_tokens
 from tierserve.text.jinja import render_template
-from tierserve.text.masking import Masks
+from tierserve.text.masking import MaskFactory
 from tierserve.text.prompt import Prompt, readable_end
 from tierserve.text.sandbox import OverLimit
 from tierserve.text.tools.formats import format_of
@@ -30,9 +30,11 @@ PLAIN_TEMPLATE = (
 PLAIN_STOP = "\nUser:"  # a base model would go on to write the other side's turn
 THINKING_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]")
 # Put after a message that is to be continued. The space shows whether the template trims.
-_CURSOR = "7306514928837461 "
+_END_MARK = "7306514928837461 "
 _OVER_LIMIT = "goes over its limit of time, memory or output"
-_RUNAWAY = f"The model's chat template {_OVER_LIMIT} on one short message. Fix it, or use completions, not chat."
+_ALWAYS_OVER_LIMIT = (
+    f"The model's chat template {_OVER_LIMIT} on one short message. Fix it, or use completions, not chat."
+)
 
 
 class ChatTemplate:
@@ -45,7 +47,7 @@ class ChatTemplate:
         self._tokens = {"bos_token": vocabulary.bos_token or "", "eos_token": vocabulary.eos_token or ""}
         self._tokens |= vocabulary.other_tokens
         # Tried now, so that a template that never ends costs no request anything. Completions need no template.
-        self._runaways = set[str]()
+        self._over_limit = set[str]()
         for source in filter(None, (vocabulary.chat_template, vocabulary.tool_template)):
             self._try_out(source)
 
@@ -63,11 +65,11 @@ class ChatTemplate:
         turns = [_turn(message) for message in messages]
         if continue_final_message:
             _check_continuable(turns, add_generation_prompt)
-            turns[-1]["content"] += _CURSOR
+            turns[-1]["content"] += _END_MARK
         given = {**(variables or {}), **({"tools": tools} if tools else {})}
         source = (given.get("tools") and self.vocabulary.tool_template) or self.source
-        if source in self._runaways:
-            raise InvalidRequest(_RUNAWAY, "messages")
+        if source in self._over_limit:
+            raise InvalidRequest(_ALWAYS_OVER_LIMIT, "messages")
         try:
             text = self._render(source, turns, given, add_generation_prompt, now)
         except OverLimit:
@@ -78,7 +80,7 @@ class ChatTemplate:
         except Exception as error:  # the template's own, or a variable that cannot be sent to it
             message = f"The model's chat template cannot render these messages: {str(error)[:200]}"
             raise InvalidRequest(message, "messages") from error
-        return _up_to_cursor(text) if continue_final_message else text
+        return _up_to_end_mark(text) if continue_final_message else text
 
     def _render(
         self, source: str, turns: Objects, given: Mapping[str, Any], starts_turn: bool, now: datetime | None
@@ -91,8 +93,8 @@ class ChatTemplate:
         try:
             self._render(source, [{"role": "user", "content": "Hello"}], {}, True, None)
         except OverLimit:
-            log.warning(_RUNAWAY)
-            self._runaways.add(source)
+            log.warning(_ALWAYS_OVER_LIMIT)
+            self._over_limit.add(source)
         except TemplateError:  # it may yet take other messages
             pass
 
@@ -107,7 +109,7 @@ class ChatEncoder:
         source = template.vocabulary.tool_template or template.source
         # Calls are in a message's content if the template has no place for them, or if the reply was left unparsed.
         call_tags = [tag for tag in format_of(source).markers if "tool_calls" not in source or not spellings.get(tag)]
-        self._masks = Masks(spellings, [*THINKING_TAGS, *call_tags])
+        self._mask_factory = MaskFactory(spellings, [*THINKING_TAGS, *call_tags])
         self._literal = LiteralEncoder(template.vocabulary.tokenizer, tokens)
 
     def prompt(
@@ -141,7 +143,7 @@ class ChatEncoder:
 
         usual = render(messages, variables, tools=tools)
         usual_ids = encode(usual)
-        mask = self._masks.around(usual)
+        mask = self._mask_factory.for_text(usual)
         try:
             hidden = [mask.hide_message(message) for message in messages], mask.hide(variables), mask.hide(tools)
         except RecursionError:
@@ -150,10 +152,10 @@ class ChatEncoder:
         if hidden != (messages, variables, tools):
             text, masked = mask.reveal(render(hidden[0], hidden[1], tools=hidden[2]))
         ids = usual_ids if text == usual else encode(text)
-        if not self._literal.is_genuine(ids, end(text), end(masked)):
+        if not self._literal.has_only_template_tokens(ids, end(text), end(masked)):
             ids = self._literal.encode(end(text), end(masked), special=add_special_tokens)
         # A template that looks for brackets in a message may have gone another way. That stands if it forged nothing.
-        if text != usual and self._literal.found(ids) == self._literal.found(usual_ids):
+        if text != usual and self._literal.control_ids(ids) == self._literal.control_ids(usual_ids):
             return Prompt(usual_ids, usual)
         return Prompt(ids, text)
 
@@ -180,9 +182,9 @@ def _check_continuable(turns: Objects, add_generation_prompt: bool) -> None:
         raise InvalidRequest(message, "continue_final_message")
 
 
-def _up_to_cursor(text: str) -> str:
-    before, cursor, after = text.rpartition(_CURSOR.rstrip())
-    if not cursor:
+def _up_to_end_mark(text: str) -> str:
+    before, mark, after = text.rpartition(_END_MARK.rstrip())
+    if not mark:
         message = "The model's chat template leaves the last message out, so continue_final_message cannot continue it."
         raise InvalidRequest(message, "continue_final_message")
     return before if after.startswith(" ") else before.rstrip()

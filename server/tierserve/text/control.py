@@ -39,12 +39,12 @@ class LiteralEncoder:
         self._spellings = {id: token.content for id, token in tokens.items()}
         self._secret = secrets.token_hex(8)
 
-    def found(self, ids: list[int]) -> list[int]:
+    def control_ids(self, ids: list[int]) -> list[int]:
         return list(filter(self._spellings.__contains__, ids))
 
-    def is_genuine(self, ids: list[int], text: str, masked: str) -> bool:
+    def has_only_template_tokens(self, ids: list[int], text: str, masked: str) -> bool:
         """Whether the tokenizer's own `ids` for the text can stand, as they do for nearly every prompt."""
-        counts = ((self._spellings[id], count) for id, count in Counter(self.found(ids)).items())
+        counts = ((self._spellings[id], count) for id, count in Counter(self.control_ids(ids)).items())
         return all(count == masked.count(spelling) == text.count(spelling) for spelling, count in counts)
 
     def encode(self, text: str, masked: str, *, special: bool) -> list[int]:
@@ -55,24 +55,24 @@ class LiteralEncoder:
             if id in self._spellings and (at := masked.find(self._spellings[id], start, end)) >= 0:
                 pieces += [text[done:at], self._alias(id)]
                 done = at + len(self._spellings[id])
-        twin, originals = self._twin
-        encoding = twin.encode_batch_fast(["".join(pieces) + text[done:]], add_special_tokens=False)[0]
+        aliased, originals = self._aliased_tokenizer
+        encoding = aliased.encode_batch_fast(["".join(pieces) + text[done:]], add_special_tokens=False)[0]
         ids = [original for id in encoding.ids for original in originals.get(id, (id,))]
-        before, after = self._frame if special else ([], [])
+        before, after = self._surrounding_ids if special else ([], [])
         return before + ids + after
 
     def _alias(self, id: int) -> str:
         return f"<{self._secret}{id}>"
 
     @cached_property
-    def _frame(self) -> tuple[list[int], list[int]]:
+    def _surrounding_ids(self) -> tuple[list[int], list[int]]:
         """The ids that the tokenizer puts before and after a text."""
         encoding = self._tokenizer.encode("a")
         own = [at for at, sequence in enumerate(encoding.sequence_ids) if sequence is not None] or [len(encoding.ids)]
         return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
 
     @cached_property
-    def _twin(self) -> tuple[Tokenizer, dict[int | None, tuple[int, ...]]]:
+    def _aliased_tokenizer(self) -> tuple[Tokenizer, dict[int | None, tuple[int, ...]]]:
         """A tokenizer that knows these tokens only by secret aliases, and what its ids stand for where they differ."""
         added = {
             id: AddedToken(
@@ -84,12 +84,12 @@ class LiteralEncoder:
             )
             for id, token in self._tokenizer.get_added_tokens_decoder().items()
         }
-        twin = with_added_tokens(self._tokenizer, added.values())
-        model = twin.model
+        aliased = with_added_tokens(self._tokenizer, added.values())
+        model = aliased.model
         # The model's own merges may arrive at a control token too. Then it is spelled letter by letter.
         originals = {
             id: tuple(piece.id for letter in spelling for piece in model.tokenize(letter))
             for id, spelling in self._spellings.items()
             if model.id_to_token(id) == spelling != getattr(model, "unk_token", None)
         }
-        return twin, originals | {twin.token_to_id(token.content): (id,) for id, token in added.items()}
+        return aliased, originals | {aliased.token_to_id(token.content): (id,) for id, token in added.items()}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Generator
 from typing import TypeVar
 
 Result = TypeVar("Result")
-Waits = Generator[None, None, Result]
+Resumable = Generator[None, None, Result]
 
 _SPACE = re.compile(r"\s*")
 _IN_STRING = re.compile(r'["\\]')
@@ -23,7 +23,7 @@ class Cursor:
         taken, self.text, self.at = self.text[: self.at], self.text[self.at :], 0
         return taken
 
-    def skip(self, space: re.Pattern[str] = _SPACE) -> Waits[None]:
+    def skip(self, space: re.Pattern[str] = _SPACE) -> Resumable[None]:
         while True:
             if match := space.match(self.text, self.at):
                 self.at = match.end()
@@ -31,7 +31,7 @@ class Cursor:
                 return
             yield
 
-    def accept(self, options: Collection[str]) -> Waits[str | None]:
+    def accept(self, options: Collection[str]) -> Resumable[str | None]:
         """Reads white space and one of the options, or else nothing."""
         start = self.at
         yield from self.skip()
@@ -44,7 +44,7 @@ class Cursor:
         self.at += len(found)
         return found
 
-    def until(self, marker: str, give: Callable[[str], None]) -> Waits[bool]:
+    def until(self, marker: str, give: Callable[[str], None]) -> Resumable[bool]:
         """Gives out the text before the marker, but for the white space that ends it. Says if the marker came."""
         while (end := self.text.find(marker, self.at) if marker else -1) < 0 and not self.ended:
             self.at = max(self.at, len(self.text[: self._partial(marker)].rstrip()) if marker else len(self.text))
@@ -54,7 +54,7 @@ class Cursor:
         give(self.take())
         return end >= 0
 
-    def brackets(self, depth: int, give: Callable[[str], None] | None = None) -> Waits[bool]:
+    def brackets(self, depth: int, give: Callable[[str], None] | None = None) -> Resumable[bool]:
         """Reads JSON, from inside `depth` brackets or else just before one, until all are closed. Says if they were."""
         in_string = False
         while True:

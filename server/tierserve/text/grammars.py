@@ -15,17 +15,17 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from tierserve.engine.grammar import GrammarError, Grammars, on_deep_stack
 from tierserve.engine.grammar import prepare as index_tokens
 from tierserve.model.model import Vocabulary
-from tierserve.text.sandbox import OverLimit, Sandbox, limits
-from tierserve.text.schema import schema_grammar
+from tierserve.text.json_schema import schema_grammar
+from tierserve.text.sandbox import OverLimit, Sandbox, resource_limits
 
-Step = Callable[[Any, Grammars], str]  # what a job does with each of its items
-Outcome = list[str] | str  # what the step gave for each, or else what is wrong with one
+Operation = Callable[[Any, Grammars], str]  # what a job does with each of its items
+JobResult = list[str] | str  # what the step gave for each, or else what is wrong with one
 
 MAX_SCHEMA_BYTES = 128 * 1024
 MAX_COMPILE_SECONDS = 0.25  # of CPU time; the engine compiles it again between two steps
 MAX_JOB_SECONDS = 1.0  # for the work that the engine does not repeat
 MAX_COMPILE_BYTES = 256 * 2**20
-SHORT_TURN_SECONDS = 0.05
+FIRST_TRY_SECONDS = 0.05
 # The converter from GBNF is in Python, and its time grows with the rules times the bytes.
 MAX_GBNF_RULES, MAX_GBNF_BYTES = 256, 16 * 1024
 _GBNF = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
@@ -40,7 +40,7 @@ class AnswerFormat(NamedTuple):
     param: str = "response_format"  # the request's field, for errors
 
 
-class Source(NamedTuple):
+class GrammarSource(NamedTuple):
     """An `AnswerFormat` that is within the limit of size."""
 
     kind: str
@@ -48,7 +48,7 @@ class Source(NamedTuple):
     subject: str  # starts the sentence of an error
 
     @classmethod
-    def of(cls, form: AnswerFormat, subject: str) -> "Source":
+    def of(cls, form: AnswerFormat, subject: str) -> "GrammarSource":
         if form.kind == "choice" and not form.value:
             raise GrammarError(f"{subject} is empty: give it at least one.", form.param)
         return cls(form.kind, check_size(form.value, subject, form.param), subject)
@@ -58,7 +58,7 @@ class SlowGrammar(GrammarError):
     pass
 
 
-class Compiler:
+class GrammarCompiler:
     """Tries each new grammar out in a sandbox, so that a bad or slow one never reaches the engine.
 
     Any number of threads may call it. Each job first gets a short turn at once, which is enough for nearly all. Those
@@ -67,42 +67,42 @@ class Compiler:
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
         self._sandbox, self._vocab_size = _sandbox(vocabulary), vocab_size
-        self._long_turn = threading.Lock()
-        self._remembered = lru_cache(maxsize=128)(self._attempt)
+        self._slow_job_lock = threading.Lock()
+        self._cached_attempt = lru_cache(maxsize=128)(self._attempt)
 
     def grammar(self, form: AnswerFormat) -> str:
         subject = f"The {_NAMES[form.kind]} in {form.param}"
-        [grammar] = self.translate([Source.of(form, subject)], subject, form.param)
+        [grammar] = self.translate([GrammarSource.of(form, subject)], subject, form.param)
         self.check(grammar, subject, form.param)
         return grammar
 
-    def translate(self, sources: Iterable[Source], subject: str, param: str) -> list[str]:
+    def translate(self, sources: Iterable[GrammarSource], subject: str, param: str) -> list[str]:
         """The grammars in llguidance's format, not yet tried out."""
         return self._run(_translate, tuple(sources), MAX_JOB_SECONDS, subject, param)
 
     def check(self, grammar: str, subject: str, param: str) -> None:
         self._run(_check, ((grammar, subject),), MAX_COMPILE_SECONDS, subject, param)
 
-    def blame(self, subjects: Mapping[str, str], param: str) -> None:
+    def check_each(self, subjects: Mapping[str, str], param: str) -> None:
         """Raises for the first bad one of these grammars, each given with its subject, if it is found in time."""
         with suppress(SlowGrammar):
             self._run(_check, tuple(subjects.items()), MAX_JOB_SECONDS, "", param)
 
-    def _run(self, step: Step, items: tuple[Any, ...], seconds: float, subject: str, param: str) -> list[str]:
-        outcome = self._remembered(step, items, seconds)
-        if outcome is None:
+    def _run(self, operation: Operation, items: tuple[Any, ...], seconds: float, subject: str, param: str) -> list[str]:
+        result = self._cached_attempt(operation, items, seconds)
+        if result is None:
             message = f"{subject} takes over {seconds:g} s or {MAX_COMPILE_BYTES >> 20} MB to compile."
             raise SlowGrammar(f"{message} Make it shorter, or give it simpler patterns.", param)
-        if isinstance(outcome, str):
-            raise GrammarError(outcome, param)
-        return outcome
+        if isinstance(result, str):
+            raise GrammarError(result, param)
+        return result
 
-    def _attempt(self, step: Step, items: tuple[Any, ...], seconds: float) -> Outcome | None:
+    def _attempt(self, operation: Operation, items: tuple[Any, ...], seconds: float) -> JobResult | None:
         """None if it went over the limits."""
-        job = partial(_job, step, items, self._vocab_size)
+        job = partial(_job, operation, items, self._vocab_size)
         with suppress(OverLimit):
-            return self._sandbox.run(partial(job, min(SHORT_TURN_SECONDS, seconds)))
-        with self._long_turn, suppress(OverLimit):
+            return self._sandbox.run(partial(job, min(FIRST_TRY_SECONDS, seconds)))
+        with self._slow_job_lock, suppress(OverLimit):
             return self._sandbox.run(partial(job, seconds))
         return None
 
@@ -125,10 +125,12 @@ def _indexed(vocabulary: Vocabulary) -> Vocabulary:
     return vocabulary
 
 
-def _job(step: Step, items: tuple[Any, ...], vocab_size: int, seconds: float, vocabulary: Vocabulary) -> Outcome:
-    @limits(seconds, MAX_COMPILE_BYTES)
+def _job(
+    operation: Operation, items: tuple[Any, ...], vocab_size: int, seconds: float, vocabulary: Vocabulary
+) -> JobResult:
+    @resource_limits(seconds, MAX_COMPILE_BYTES)
     def work() -> list[str]:
-        return [step(item, grammars) for item in items]
+        return [operation(item, grammars) for item in items]
 
     try:
         grammars = Grammars(vocabulary, vocab_size)
@@ -146,7 +148,7 @@ def _check(item: tuple[str, str], grammars: Grammars) -> str:
     return ""
 
 
-def _translate(source: Source, _: Grammars) -> str:
+def _translate(source: GrammarSource, _: Grammars) -> str:
     kind, text, subject = source
     try:
         if kind == "json":

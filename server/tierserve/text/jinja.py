@@ -12,16 +12,16 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tierserve.text.sandbox import OverLimit, Sandbox, limits
+from tierserve.text.sandbox import OverLimit, Sandbox, resource_limits
 
 Compile = Callable[[str], Template]
 
 COMPILE_SECONDS = 1.0
-MOST_SECONDS = 10.0
+MAX_RENDER_SECONDS = 10.0
 # What a render may take: so much, and so much more for each character of its variables.
-SECONDS = 0.1, 1e-5
-MEMORY = 64 * 2**20, 32
-OUTPUT = 2**17, 16
+RENDER_SECONDS = 0.1, 1e-5
+RENDER_MEMORY = 64 * 2**20, 32
+RENDER_OUTPUT = 2**17, 16
 
 
 def render_template(source: str, variables: Mapping[str, Any], now: datetime) -> str:
@@ -47,8 +47,8 @@ def _compiler() -> Compile:
 def _render(source: str, variables: Mapping[str, Any], now: datetime, compile: Compile) -> str:
     try:
         template, size = compile(source), len(repr(variables))
-        seconds, memory, output = (base + size * more for base, more in (SECONDS, MEMORY, OUTPUT))
-        with limits(min(seconds, MOST_SECONDS), int(memory)):
+        seconds, memory, output = (base + size * more for base, more in (RENDER_SECONDS, RENDER_MEMORY, RENDER_OUTPUT))
+        with resource_limits(min(seconds, MAX_RENDER_SECONDS), int(memory)):
             text = template.render({**variables, "strftime_now": lambda format: now.strftime(format)})
     except MemoryError:
         raise
@@ -59,7 +59,7 @@ def _render(source: str, variables: Mapping[str, Any], now: datetime, compile: C
     return text
 
 
-@limits(COMPILE_SECONDS, MEMORY[0])  # Jinja works out constant expressions here
+@resource_limits(COMPILE_SECONDS, RENDER_MEMORY[0])  # Jinja works out constant expressions here
 def _compile(source: str) -> Template:
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]

@@ -21,16 +21,16 @@ class Masked(str):
     original: str
 
 
-class Masks:
+class MaskFactory:
     """For one vocabulary: which characters to hide."""
 
     def __init__(self, spellings: Collection[str], assistant_tags: Collection[str]) -> None:
-        self._brackets = {end for spelling in spellings for end in (spelling[0], spelling[-1]) if _is_mark(end)}
+        self._brackets = {end for spelling in spellings for end in (spelling[0], spelling[-1]) if _is_punctuation(end)}
         # Hiding a letter everywhere would hide the roles from the template, so these are hidden only when whole.
-        self._words = [spelling for spelling in spellings if not _is_mark(spelling[0])]
+        self._words = [spelling for spelling in spellings if not _is_punctuation(spelling[0])]
         self._tags = re.compile(f"({'|'.join(map(re.escape, assistant_tags))})")
 
-    def around(self, text: str) -> "Mask":
+    def for_text(self, text: str) -> "Mask":
         """A mask whose stand-ins are not in the text."""
         hidden = sorted(self._brackets.union(word[0] for word in self._words))
         used = () if text.isascii() else set(text)
@@ -77,5 +77,5 @@ class Mask:
         return text, masked
 
 
-def _is_mark(character: str) -> bool:
+def _is_punctuation(character: str) -> bool:
     return not (character.isalnum() or character.isspace() or character == "_")

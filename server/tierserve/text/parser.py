@@ -3,17 +3,17 @@
 import re
 
 from tierserve.scheduling.messages import Thinking
-from tierserve.text.cursor import Cursor, Waits
+from tierserve.text.cursor import Cursor, Resumable
 from tierserve.text.pieces import Piece, Reasoning, Text
-from tierserve.text.tools.reader import CallReader, Expected
+from tierserve.text.tools.reader import CallReader, ExpectedCalls
 
 _LINE_BREAKS = re.compile(r"\n*")
 
 
-class Parser:
+class AnswerParser:
     """For one answer. `eager` says that nothing will cut it short, so that calls can stream as they are written."""
 
-    def __init__(self, thinking: Thinking | None, expected: Expected | None, *, eager: bool = False) -> None:
+    def __init__(self, thinking: Thinking | None, expected: ExpectedCalls | None, *, eager: bool = False) -> None:
         self.thinking = bool(thinking and thinking.begun)  # whether the text so far ends inside the reasoning
         self._cursor, self._pieces = Cursor(), list[Piece]()
         self._calls = CallReader(expected, self._cursor, self._pieces.append, eager=eager) if expected else None
@@ -32,7 +32,7 @@ class Parser:
         self._cursor.ended = True
         return self.push(text)
 
-    def _read(self, thinking: Thinking | None) -> Waits[None]:
+    def _read(self, thinking: Thinking | None) -> Resumable[None]:
         cursor = self._cursor
         if thinking and (thinking.begun or (yield from cursor.accept([thinking.opening]))):
             self.thinking = True
@@ -46,7 +46,7 @@ class Parser:
         else:
             yield from cursor.until("", lambda text: self._add(Text(text)))
 
-    def _drop_line_breaks(self) -> Waits[None]:
+    def _drop_line_breaks(self) -> Resumable[None]:
         yield from self._cursor.skip(_LINE_BREAKS)
         self._cursor.take()
 

@@ -26,7 +26,7 @@ class _Style(NamedTuple):
 _STYLES = [_Style("<think>", "</think>", "\n", "\n\n"), _Style("[THINK]", "[/THINK]")]
 
 
-class Reasoner:
+class ReasoningFormat:
     """What one model does about reasoning. `encode` gives the ids of a marker."""
 
     def __init__(self, vocabulary: Vocabulary, template: str, encode: Callable[[str], list[int]]) -> None:
@@ -37,13 +37,13 @@ class Reasoner:
         self._style = next(iter(named + known), None)
         self.markers = [self._style.opening, self._style.closing] if self._style else []
 
-    def variables(self, effort: Effort | None, most_tokens: int | None) -> dict[str, Any]:
-        if effort is None and most_tokens is None:
+    def variables(self, effort: Effort | None, max_tokens: int | None) -> dict[str, Any]:
+        if effort is None and max_tokens is None:
             return {}
-        variables: dict[str, Any] = dict.fromkeys(self._switches, effort != "none" and most_tokens != 0)
+        variables: dict[str, Any] = dict.fromkeys(self._switches, effort != "none" and max_tokens != 0)
         return variables | ({"reasoning_effort": effort} if effort and self._has_levels else {})
 
-    def thinking(self, prompt: str, continued: str, effort: Effort | None, most_tokens: int | None) -> Thinking | None:
+    def thinking(self, prompt: str, continued: str, effort: Effort | None, max_tokens: int | None) -> Thinking | None:
         """None if the answer to this prompt cannot have reasoning."""
         if not (style := self._style):
             return None
@@ -51,8 +51,8 @@ class Reasoner:
         begun = end.endswith(style.opening) or (continued.lstrip().startswith(style.opening))
         if end.endswith(style.closing) or style.closing in continued or (continued.strip() and not begun):
             return None
-        if most_tokens is None and (effort == "none" or not self._has_levels):
-            most_tokens = EFFORT_TOKENS.get(effort)
+        if max_tokens is None and (effort == "none" or not self._has_levels):
+            max_tokens = EFFORT_TOKENS.get(effort)
         return Thinking(
             opening=style.opening,
             closing=style.closing,
@@ -61,5 +61,5 @@ class Reasoner:
             closing_ids=self._encode(style.before) + self._encode(style.closing),
             gap_ids=self._encode(style.after),
             hurry_ids=self._encode(HURRY),
-            max_tokens=most_tokens,
+            max_tokens=max_tokens,
         )

@@ -19,14 +19,14 @@ from typing import Any
 from tierserve.model.model import Vocabulary
 from tierserve.scheduling.messages import Request, Thinking
 from tierserve.text.codec import Codec
-from tierserve.text.grammars import AnswerFormat, Compiler, check_size
-from tierserve.text.parser import Parser
-from tierserve.text.reasoning import Effort, Reasoner
+from tierserve.text.grammars import AnswerFormat, GrammarCompiler, check_size
+from tierserve.text.parser import AnswerParser
+from tierserve.text.reasoning import Effort, ReasoningFormat
 from tierserve.text.tools.calls import Tool, ToolChoice, offered_tools
 from tierserve.text.tools.formats import format_of
 from tierserve.text.tools.grammar import CallGrammars
-from tierserve.text.tools.history import Conversation, arrange
-from tierserve.text.tools.reader import Expected
+from tierserve.text.tools.history import TemplateInput, arrange
+from tierserve.text.tools.reader import ExpectedCalls
 
 PROMPT_END_TOKENS = 16  # enough to hold a marker of reasoning and the white space after it
 
@@ -43,13 +43,13 @@ class Wishes:
 
 
 @dataclass(frozen=True)
-class Reply:
+class ReplyConfig:
     """How the answers to one request are written and read."""
 
     grammar: str | None  # for `Sampling.grammar`
     thinking: Thinking | None  # for `Request.thinking`
     drops_space: bool  # for `Answer`
-    _expected: Expected | None
+    _expected: ExpectedCalls | None
     _spellings: tuple[list[bytes], list[bytes]]
     _eos_ids: frozenset[int]
 
@@ -57,28 +57,28 @@ class Reply:
         """Markers that the parser needs are never skipped."""
         return self._spellings[skip_special_tokens]
 
-    def parser(self, request: Request) -> Parser | None:
+    def parser(self, request: Request) -> AnswerParser | None:
         """None if the answer can only be text."""
         if not (self.thinking or self._expected):
             return None
         runs_to_end = request.unlimited and request.budget.on_miss != "truncate" and request.stop_ids <= self._eos_ids
-        return Parser(self.thinking, self._expected, eager=runs_to_end)
+        return AnswerParser(self.thinking, self._expected, eager=runs_to_end)
 
 
-class Replies:
+class ReplyBuilder:
     """May be called from several threads. All three methods raise `InvalidRequest`, and may take a second."""
 
     def __init__(self, vocabulary: Vocabulary, codec: Codec, vocab_size: int) -> None:
         self._codec, self._tokenizer, self._template = codec, vocabulary.tokenizer, vocabulary.chat_template or ""
         self._tool_template = vocabulary.tool_template or self._template
-        self._form, self._compiler = format_of(self._tool_template), Compiler(vocabulary, vocab_size)
-        self._reasoner = Reasoner(vocabulary, self._template, cache(self._encode))
-        self._calls = CallGrammars(self._form, self._ids(self._form.markers), self._compiler)
-        self._spellings, self._eos_ids = cache(self._keeping), frozenset(vocabulary.eos_ids)
+        self._call_format, self._compiler = format_of(self._tool_template), GrammarCompiler(vocabulary, vocab_size)
+        self._reasoning = ReasoningFormat(vocabulary, self._template, cache(self._encode))
+        self._calls = CallGrammars(self._call_format, self._ids(self._call_format.markers), self._compiler)
+        self._spellings, self._eos_ids = cache(self._spellings_with_markers), frozenset(vocabulary.eos_ids)
 
     def conversation(
         self, messages: Sequence[Mapping[str, Any]], wishes: Wishes, variables: Mapping[str, Any]
-    ) -> Conversation:
+    ) -> TemplateInput:
         """The messages, tools and variables to render the template with. The caller's own variables win.
 
         A message has a `role` and a `content` string. An assistant's may have `tool_calls`, a list of `ToolCall`, and
@@ -88,33 +88,35 @@ class Replies:
             check_size(tool.parameters, f"The schema in the tool {tool.name[:128]}", "tools")
         tools = offered_tools(wishes.tools, wishes.choice)
         conversation = arrange(messages, tools, self._tool_template if tools else self._template)
-        conversation.variables.update(self._reasoner.variables(wishes.effort, wishes.thinking_tokens), **variables)
+        conversation.variables.update(self._reasoning.variables(wishes.effort, wishes.thinking_tokens), **variables)
         return conversation
 
-    def reply(self, wishes: Wishes, prompt: Sequence[int], continued: str = "") -> Reply:
+    def reply(self, wishes: Wishes, prompt: Sequence[int], continued: str = "") -> ReplyConfig:
         """`continued` is the content of a final message that the answer carries on."""
         tools, choice = offered_tools(wishes.tools, wishes.choice), wishes.choice
         grammar, expected = self.grammar(wishes.format), None
         if tools:
             constrained = bool(choice.forced or grammar or not choice.parallel or any(tool.strict for tool in tools))
-            expected = Expected(self._form, frozenset(tool.name for tool in tools), constrained, grammar is None)
+            expected = ExpectedCalls(
+                self._call_format, frozenset(tool.name for tool in tools), constrained, grammar is None
+            )
             grammar = self._calls.grammar(tools, choice, grammar) if constrained else grammar
         thinking = None
-        if self._reasoner.markers:
+        if self._reasoning.markers:
             end = self._codec.decode(prompt[-PROMPT_END_TOKENS:])
-            thinking = self._reasoner.thinking(end, continued, wishes.effort, wishes.thinking_tokens)
+            thinking = self._reasoning.thinking(end, continued, wishes.effort, wishes.thinking_tokens)
         if thinking and (wishes.format or choice.forced):  # the grammar leaves no room to go on reasoning
             thinking = replace(thinking, hurry_ids=[])
         kept = self._spellings(bool(thinking), bool(expected))
         drops_space = self._codec.marks_first_word and not (continued or wishes.format)
-        return Reply(grammar, thinking, drops_space, expected, (self._codec.spellings, kept), self._eos_ids)
+        return ReplyConfig(grammar, thinking, drops_space, expected, (self._codec.spellings, kept), self._eos_ids)
 
     def grammar(self, form: AnswerFormat | None) -> str | None:
         return self._compiler.grammar(form) if form else None
 
-    def _keeping(self, thinking: bool, calls: bool) -> list[bytes]:
+    def _spellings_with_markers(self, thinking: bool, calls: bool) -> list[bytes]:
         spellings = self._codec.plain_spellings.copy()
-        for id in self._ids(self._reasoner.markers * thinking + self._form.markers * calls).values():
+        for id in self._ids(self._reasoning.markers * thinking + self._call_format.markers * calls).values():
             spellings[id] = self._codec.spellings[id]
         return spellings
 

@@ -25,20 +25,20 @@ from tierserve.errors import TierserveError
 State = TypeVar("State")
 Result = TypeVar("Result")
 
-MOST_IDLE_WORKERS = 4
+MAX_IDLE_WORKERS = 4
 # The parent forks, so it must have no other thread.
 ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 _MEMORY_IN_USE = Path("/proc/self/statm")
 
 
 class OverLimit(Exception):
-    """A job took more time or memory than its `limits` allowed."""
+    """A job took more time or memory than its `resource_limits` allowed."""
 
 
 @contextmanager
-def limits(seconds: float, memory: int) -> Iterator[None]:
+def resource_limits(seconds: float, memory: int) -> Iterator[None]:
     """For use in a job. The seconds are CPU time, so that a busy machine refuses nothing. Only Linux bounds memory."""
-    usual, hard = resource.getrlimit(resource.RLIMIT_AS)
+    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
     with suppress(OSError, ValueError):
         in_use = int(_MEMORY_IN_USE.read_bytes().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (in_use + memory, hard))
@@ -47,7 +47,7 @@ def limits(seconds: float, memory: int) -> Iterator[None]:
         yield
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
-        resource.setrlimit(resource.RLIMIT_AS, (usual, hard))
+        resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
 
 
 class Sandbox(Generic[State]):
@@ -58,20 +58,20 @@ class Sandbox(Generic[State]):
 
     def __init__(self, load: Callable[[], State]) -> None:
         self._load = load
-        self._parent: _Parent | None = None
+        self._fork_server: _ForkServer | None = None
         self._idle = list[Connection]()
         self._starting = threading.Lock()
 
     def run(self, job: Callable[[State], Result]) -> Result:
         """Raises OverLimit, or whatever the job raised."""
-        worker = self._worker_with(pickle.dumps(job))
+        worker = self._send_to_worker(pickle.dumps(job))
         result: Result
         try:
             result, error = worker.recv()
         except (EOFError, ConnectionError):
             worker.close()
             raise OverLimit from None
-        if len(self._idle) < MOST_IDLE_WORKERS:
+        if len(self._idle) < MAX_IDLE_WORKERS:
             self._idle.append(worker)
         else:
             worker.close()
@@ -79,7 +79,7 @@ class Sandbox(Generic[State]):
             raise error
         return result
 
-    def _worker_with(self, job: bytes) -> Connection:
+    def _send_to_worker(self, job: bytes) -> Connection:
         while True:
             try:
                 worker = self._idle.pop()
@@ -91,20 +91,20 @@ class Sandbox(Generic[State]):
 
     def _new_worker(self) -> Connection:
         with self._starting:
-            if self._parent:
+            if self._fork_server:
                 with suppress(EOFError, ConnectionError):
-                    return self._parent.fork()
+                    return self._fork_server.fork()
             try:
-                self._parent = _Parent(self._load)
-                return self._parent.fork()
+                self._fork_server = _ForkServer(self._load)
+                return self._fork_server.fork()
             except (EOFError, OSError) as error:
                 message = "Cannot start a process for templates and grammars: allow more memory or processes."
                 raise TierserveError(message) from error
 
 
-class _Parent:
+class _ForkServer:
     def __init__(self, load: Callable[[], object]) -> None:
-        self._link, theirs = socket.socketpair()
+        self._control, theirs = socket.socketpair()
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
@@ -115,7 +115,7 @@ class _Parent:
                 env=os.environ | ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,  # out of Ctrl+C's reach, as the server may still be draining
             )
-        weakref.finalize(self, _stop, process, self._link)
+        weakref.finalize(self, _stop, process, self._control)
         assert process.stdin
         with process.stdin:
             pickle.dump(load, process.stdin)
@@ -124,27 +124,27 @@ class _Parent:
         ours, theirs = socket.socketpair()
         worker = Connection(ours.detach())
         with theirs:
-            socket.send_fds(self._link, [b"\0"], [theirs.fileno()])
+            socket.send_fds(self._control, [b"\0"], [theirs.fileno()])
         worker.recv_bytes()
         return worker
 
 
-def _stop(process: subprocess.Popen[bytes], link: socket.socket) -> None:
-    link.close()
+def _stop(process: subprocess.Popen[bytes], control: socket.socket) -> None:
+    control.close()
     process.kill()
     process.wait()
 
 
-def _fork_workers(link: socket.socket) -> None:
+def _fork_workers(control: socket.socket) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to all of a service's processes
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps the workers
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     state = pickle.load(sys.stdin.buffer)()
-    while descriptors := socket.recv_fds(link, 1, 1)[1]:
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with Connection(descriptors[0]) as caller:
             if os.fork() == 0:
-                link.close()
+                control.close()
                 _work(caller, state)
 
 

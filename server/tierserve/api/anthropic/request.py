@@ -13,7 +13,7 @@ from tierserve.serving.conversation import OWN_TOOLS_ONLY, Content, Conversation
 from tierserve.serving.fields import FAIL_FAST, Fields, Name, TextOr, of_type
 from tierserve.serving.options import StopList
 from tierserve.serving.request import GenerationRequest
-from tierserve.serving.structure import ResponseFormat
+from tierserve.serving.structured_outputs import ResponseFormat
 from tierserve.text.grammars import AnswerFormat
 from tierserve.text.reasoning import Effort
 
@@ -24,14 +24,14 @@ BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 class ThinkingBlock(Fields):
-    inert = CACHING | {"signature"}
+    silently_ignored = CACHING | {"signature"}
 
     type: Literal["thinking"]
     thinking: str
 
 
 class ToolUseBlock(Fields):
-    inert = CACHING | {"caller"}
+    silently_ignored = CACHING | {"caller"}
 
     type: Literal["tool_use"]
     id: Name
@@ -40,7 +40,7 @@ class ToolUseBlock(Fields):
 
 
 class ToolResultBlock(Fields):
-    inert = CACHING
+    silently_ignored = CACHING
 
     type: Literal["tool_result"]
     tool_use_id: Name
@@ -68,7 +68,7 @@ class Turn(Fields):
 
 
 class CustomTool(Fields):
-    inert = CACHING | {"eager_input_streaming"}
+    silently_ignored = CACHING | {"eager_input_streaming"}
 
     type: Literal["custom"] = "custom"
     name: ToolName
@@ -113,7 +113,7 @@ class CountTokensRequest(GenerationBody):
         "thread": (),  # nothing is stored, and a later turn would come without the earlier ones
     }
     advice: ClassVar[Mapping[str, str]] = dict.fromkeys(["container", "mcp_servers"], OWN_TOOLS_ONLY)
-    inert = CACHING | {"inference_geo", "metadata", "service_tier"}
+    silently_ignored = CACHING | {"inference_geo", "metadata", "service_tier"}
 
     messages: Annotated[list[Turn], FAIL_FAST, Field(min_length=1, max_length=limits.MAX_MESSAGES)]
     system: Content = ""
@@ -142,7 +142,7 @@ class CountTokensRequest(GenerationBody):
                 yield from form.formats(param)
 
     def request(self) -> GenerationRequest:
-        return GenerationRequest(input=self.conversation(), options=self, at_most=self.max_tokens)
+        return GenerationRequest(input=self.conversation(), options=self, soft_max_tokens=self.max_tokens)
 
     def conversation(self) -> Conversation:
         system = BILLING_LINE.sub("", text_of(self.system))

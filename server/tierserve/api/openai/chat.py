@@ -5,14 +5,14 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
-from tierserve.api.openai.choices import ChoicesBody, ChoicesWire, finite
+from tierserve.api.openai.choices import ChoicesBody, ChoicesWriter, finite
 from tierserve.api.protocol import Json
 from tierserve.errors import InvalidRequest
 from tierserve.serving import limits
 from tierserve.serving.conversation import Conversation
 from tierserve.serving.events import pieces_between
 from tierserve.serving.generation import Generation
-from tierserve.serving.planner import Planner
+from tierserve.serving.input_processor import InputProcessor
 from tierserve.serving.request import GenerationRequest
 from tierserve.text.answer import Answer
 from tierserve.text.pieces import Arguments, CallStart, Piece, Reasoning, Text
@@ -43,7 +43,7 @@ class ChatRequest(ChoicesBody, Conversation):
         )
 
 
-class ChatWire(ChoicesWire[ChatRequest]):
+class ChatWriter(ChoicesWriter[ChatRequest]):
     """The role goes with the first token, because load generators would time a chunk of its own as a token.
 
     Several choices each get such a chunk all the same. OpenAI's SDK needs them to begin in order, and would count
@@ -52,9 +52,9 @@ class ChatWire(ChoicesWire[ChatRequest]):
 
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: ChatRequest, generation: Generation, planner: Planner) -> None:
-        super().__init__(body, generation, planner)
-        self._roles_apart = self._opening_due = body.stream and body.n > 1
+    def __init__(self, body: ChatRequest, generation: Generation, processor: InputProcessor) -> None:
+        super().__init__(body, generation, processor)
+        self._separate_role_chunks = self._opening_due = body.stream and body.n > 1
 
     def _opening(self) -> list[bytes]:
         if not any(answer.ids or answer.end for answer in self._answers):
@@ -68,7 +68,7 @@ class ChatWire(ChoicesWire[ChatRequest]):
 
     def _content(self, answer: Answer, start: int, stop: int, last: bool) -> Json:
         message = self._message(pieces_between(answer, start, stop, last=last))
-        if not (start or self._roles_apart):
+        if not (start or self._separate_role_chunks):
             message = {"role": "assistant", "content": None if "tool_calls" in message else "", **message}
         logprobs = None
         if self.body.logprobs:

@@ -10,12 +10,12 @@ import orjson
 from pydantic import Field
 
 from tierserve.api.errors import ApiError
-from tierserve.api.protocol import GenerationBody, Json, Wire
+from tierserve.api.protocol import GenerationBody, Json, ResponseWriter
 from tierserve.scheduling.messages import Score
 from tierserve.serving import limits
 from tierserve.serving.fields import Fields
 from tierserve.serving.generation import Generation
-from tierserve.serving.planner import Planner
+from tierserve.serving.input_processor import InputProcessor
 from tierserve.text.answer import Answer
 
 Scored = list[tuple[int, Score | None]]  # the first token of a prompt has no score
@@ -23,20 +23,20 @@ Scored = list[tuple[int, Score | None]]  # the first token of a prompt has no sc
 VERY_UNLIKELY = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 DONE = b"data: [DONE]\n\n"
 # OpenAI's fields for its own accounts, storage and caches.
-ACCOUNTING = frozenset(
+ACCOUNT_FIELDS = frozenset(
     {"metadata", "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier", "store", "user"}
 )
 
 
 class StreamOptions(Fields):
-    inert = frozenset({"include_obfuscation"})
+    silently_ignored = frozenset({"include_obfuscation"})
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
 class ChoicesBody(GenerationBody):
-    inert = ACCOUNTING
+    silently_ignored = ACCOUNT_FIELDS
 
     max_tokens: int | None = Field(None, ge=0)
     n: int = Field(1, ge=1, le=limits.MAX_N)
@@ -57,17 +57,17 @@ def finite(logprob: float) -> float:
     return logprob if logprob > VERY_UNLIKELY else VERY_UNLIKELY
 
 
-class ChoicesWire(Wire, Generic[Body]):
+class ChoicesWriter(ResponseWriter, Generic[Body]):
     id_prefix: str
     whole_kind: str
     chunk_kind: str
 
-    def __init__(self, body: Body, generation: Generation, planner: Planner) -> None:
+    def __init__(self, body: Body, generation: Generation, processor: InputProcessor) -> None:
         super().__init__(generation)
         self.body = body
         self._answers, self._tiers = generation.answers, generation.tier_names
-        self._codec = planner.codec
-        self._head = {
+        self._codec = processor.codec
+        self._common_fields = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_kind if body.stream else self.whole_kind,
             "created": int(time.time()),
@@ -78,15 +78,15 @@ class ChoicesWire(Wire, Generic[Body]):
         self._opening_due = False
         scored = self._answers[0].request.top_logprobs is not None
         parsed = self._answers[0].pieces is not None
-        self._plain = not (scored or parsed or body.return_token_ids or body.stream_options.continuous_usage_stats)
-        self._frames: dict[tuple[int, int], tuple[bytes, bytes]] = {}  # by choice and tier
+        self._text_only = not (scored or parsed or body.return_token_ids or body.stream_options.continuous_usage_stats)
+        self._chunk_templates: dict[tuple[int, int], tuple[bytes, bytes]] = {}  # by choice and tier
 
     def whole(self) -> bytes:
         choices = [self._choice(index, 0, len(answer.ids), True) for index, answer in enumerate(self._answers)]
         return orjson.dumps(self._summary(choices))
 
     @property
-    def weight(self) -> int:
+    def estimated_bytes(self) -> int:
         request = self._answers[0].request
         per_token = 1 if request.top_logprobs is None else 8 * (request.top_logprobs + 1)
         echoed = sum(len(answer.prompt.ids) for answer in self._answers) if self.body.echo else 0
@@ -106,8 +106,8 @@ class ChoicesWire(Wire, Generic[Body]):
             last = answer.end is not None and stop == known
             for position in range(start, stop):
                 closing = last and position + 1 == stop
-                if self._plain and position and not closing:
-                    events.append(self._framed(index, answer.tiers[position], answer.texts[position]))
+                if self._text_only and position and not closing:
+                    events.append(self._text_chunk(index, answer.tiers[position], answer.texts[position]))
                 else:
                     events.append(self._chunk(index, position, position + 1, closing))
             if last:
@@ -129,7 +129,7 @@ class ChoicesWire(Wire, Generic[Body]):
         return []
 
     def _summary(self, choices: list[Json]) -> Json:
-        return {**self._head, "tier": self.generation.tier, "choices": choices, "usage": self._usage()}
+        return {**self._common_fields, "tier": self.generation.tier, "choices": choices, "usage": self._usage()}
 
     def _chunk(self, index: int, start: int, stop: int, last: bool) -> bytes:
         answer = self._answers[index]
@@ -137,16 +137,16 @@ class ChoicesWire(Wire, Generic[Body]):
         tier = answer.tiers[start] if stop > start else answer.tier
         return self._event(tier, self._choice(index, start, stop, last))
 
-    def _framed(self, index: int, tier: int, text: str) -> bytes:
+    def _text_chunk(self, index: int, tier: int, text: str) -> bytes:
         """What `_chunk` gives in the middle of a plain stream, where events differ only in their text."""
-        if (index, tier) not in self._frames:
+        if (index, tier) not in self._chunk_templates:
             before, _, after = self._event(tier, self._choice(index, 1, 1, False)).rpartition(b'""')
-            self._frames[index, tier] = before, after
-        return orjson.dumps(text).join(self._frames[index, tier])
+            self._chunk_templates[index, tier] = before, after
+        return orjson.dumps(text).join(self._chunk_templates[index, tier])
 
     def _event(self, tier: int, choice: Json) -> bytes:
         options = self.body.stream_options
-        chunk = {**self._head, "tier": self._tiers[tier], "choices": [choice]}
+        chunk = {**self._common_fields, "tier": self._tiers[tier], "choices": [choice]}
         if options.include_usage:
             chunk["usage"] = self._usage(self._streamed) if options.continuous_usage_stats else None
         return event(chunk)

@@ -5,20 +5,20 @@ from typing import Annotated, ClassVar, cast
 
 from pydantic import ConfigDict, Discriminator, Field, Tag
 
-from tierserve.api.openai.choices import ChoicesBody, ChoicesWire, finite
+from tierserve.api.openai.choices import ChoicesBody, ChoicesWriter, finite
 from tierserve.api.protocol import Json
 from tierserve.errors import InvalidRequest
 from tierserve.scheduling.messages import Score
 from tierserve.serving import limits
 from tierserve.serving.fields import FAIL_FAST, Ids
 from tierserve.serving.generation import Generation
-from tierserve.serving.planner import Planner
+from tierserve.serving.input_processor import InputProcessor
 from tierserve.serving.request import GenerationRequest
 from tierserve.text.answer import Answer
-from tierserve.text.stream import Characters
+from tierserve.text.detokenizer import Utf8Decoder
 
 
-def _shape(value: object) -> str:
+def _prompt_tag(value: object) -> str:
     """Picks a union's member by the value's first item, so that an error speaks of that member alone."""
     if not isinstance(value, list):
         return "<one>"
@@ -31,7 +31,7 @@ Prompts = Annotated[
     | Annotated[list[int], FAIL_FAST, Tag("<ids>")]
     | Annotated[list[str], FAIL_FAST, Field(min_length=1, max_length=limits.MAX_CHOICES), Tag("<many>")]
     | Annotated[list[Ids], FAIL_FAST, Field(max_length=limits.MAX_CHOICES), Tag("<lists>")],
-    Discriminator(_shape),
+    Discriminator(_prompt_tag),
 ]
 
 
@@ -70,11 +70,11 @@ class CompletionRequest(ChoicesBody):
         )
 
 
-class CompletionWire(ChoicesWire[CompletionRequest]):
+class CompletionWriter(ChoicesWriter[CompletionRequest]):
     id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, body: CompletionRequest, generation: Generation, planner: Planner) -> None:
-        super().__init__(body, generation, planner)
+    def __init__(self, body: CompletionRequest, generation: Generation, processor: InputProcessor) -> None:
+        super().__init__(body, generation, processor)
         self._echo_lengths: dict[int, int] = {}
         if body.echo:  # one echo can hold a whole context's scores
             self.events_per_write = 1
@@ -97,11 +97,11 @@ class CompletionWire(ChoicesWire[CompletionRequest]):
         return {"text": text, "logprobs": logprobs}
 
     def _echo(self, answer: Answer) -> tuple[str, list[int]]:
-        characters = Characters()
-        pieces = [characters.push(self._codec.spellings[id]) for id in answer.prompt.ids]
-        spelt = "".join(text for text, _ in pieces) + characters.rest()
-        text = spelt if answer.prompt.text is None else answer.prompt.text
-        added = len(spelt) - len(text)  # a start token or a space that the tokenizer put in front
+        decoder = Utf8Decoder()
+        pieces = [decoder.push(self._codec.spellings[id]) for id in answer.prompt.ids]
+        decoded = "".join(text for text, _ in pieces) + decoder.rest()
+        text = decoded if answer.prompt.text is None else answer.prompt.text
+        added = len(decoded) - len(text)  # a start token or a space that the tokenizer put in front
         return text, [max(offset - added, 0) for _, offset in pieces]
 
     def _top(self, id: int, score: Score) -> dict[str, float]:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, Tag
 
-from tierserve.api.openai.choices import ACCOUNTING
+from tierserve.api.openai.choices import ACCOUNT_FIELDS
 from tierserve.api.protocol import GenerationBody, Json
 from tierserve.errors import InvalidRequest
 from tierserve.serving import limits
@@ -21,7 +21,7 @@ from tierserve.serving.conversation import (
 )
 from tierserve.serving.fields import FAIL_FAST, Fields, Name, TextOr, of_type
 from tierserve.serving.request import GenerationRequest
-from tierserve.serving.structure import ResponseFormat
+from tierserve.serving.structured_outputs import ResponseFormat
 from tierserve.text.grammars import AnswerFormat
 from tierserve.text.reasoning import Effort
 
@@ -30,7 +30,7 @@ ITEM_BOOKKEEPING = frozenset({"id", "phase", "status"})
 
 
 class InputText(Fields):
-    inert = frozenset({"annotations", "logprobs", "parsed"})
+    silently_ignored = frozenset({"annotations", "logprobs", "parsed"})
 
     type: Literal["input_text", "output_text", "text"]
     text: str
@@ -40,7 +40,7 @@ InputContent = TextOr[Annotated[InputText, of_type("input_text", "output_text", 
 
 
 class MessageItem(Fields):
-    inert = ITEM_BOOKKEEPING
+    silently_ignored = ITEM_BOOKKEEPING
 
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
@@ -48,7 +48,7 @@ class MessageItem(Fields):
 
 
 class CallItem(Fields):
-    inert = ITEM_BOOKKEEPING | {"parsed_arguments"}
+    silently_ignored = ITEM_BOOKKEEPING | {"parsed_arguments"}
 
     type: Literal["function_call"]
     call_id: Name
@@ -57,7 +57,7 @@ class CallItem(Fields):
 
 
 class ResultItem(Fields):
-    inert = ITEM_BOOKKEEPING | {"name"}
+    silently_ignored = ITEM_BOOKKEEPING | {"name"}
 
     type: Literal["function_call_output"]
     call_id: Name
@@ -73,7 +73,7 @@ Thoughts = Annotated[list[ThoughtText], FAIL_FAST, Field(max_length=limits.MAX_P
 
 
 class ReasoningItem(Fields):
-    inert = ITEM_BOOKKEEPING
+    silently_ignored = ITEM_BOOKKEEPING
 
     type: Literal["reasoning"]
     content: Thoughts = Field([])
@@ -114,7 +114,7 @@ class SubsetChoice(Fields):
 
 
 class ReasoningOptions(Fields):
-    inert = frozenset({"generate_summary", "summary"})  # the reasoning itself is returned
+    silently_ignored = frozenset({"generate_summary", "summary"})  # the reasoning itself is returned
 
     effort: Effort | None = None
 
@@ -127,7 +127,7 @@ class TextOptions(Fields):
 
 class ResponsesRequest(GenerationBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"input": "Hello", "max_output_tokens": 32}]})
-    own_names: ClassVar[Mapping[str, str]] = {"messages": "input", "max_tokens": "max_output_tokens"}
+    protocol_names: ClassVar[Mapping[str, str]] = {"messages": "input", "max_tokens": "max_output_tokens"}
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **GenerationBody.unsupported,
         "background": (False,),
@@ -141,7 +141,10 @@ class ResponsesRequest(GenerationBody):
         "background": "this server stores nothing, so wait for the response or stream it",
         "top_logprobs": "use /v1/chat/completions",
     }
-    inert = ACCOUNTING | {"max_tool_calls", "stream_options"}  # the first of the two counts only hosted tools
+    silently_ignored = ACCOUNT_FIELDS | {
+        "max_tool_calls",
+        "stream_options",
+    }  # the first of the two counts only hosted tools
 
     input: TextOr[Item]
     instructions: str | None = None
@@ -180,7 +183,9 @@ class ResponsesRequest(GenerationBody):
             "thinking_token_budget": self.thinking_token_budget,
             "chat_template_kwargs": self.chat_template_kwargs,
         }
-        return GenerationRequest(input=Conversation.read(conversation), options=self, at_most=self.max_output_tokens)
+        return GenerationRequest(
+            input=Conversation.read(conversation), options=self, soft_max_tokens=self.max_output_tokens
+        )
 
     def _messages(self) -> list[Json]:
         """The reasoning, text and calls of one assistant turn are separate items, and become one message."""

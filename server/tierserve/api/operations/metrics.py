@@ -6,9 +6,9 @@ from itertools import permutations, product
 from typing import Literal, TypeVar, get_args
 
 from tierserve import __version__
-from tierserve.api.operations.exposition import Registry
+from tierserve.api.operations.prometheus import Registry
 from tierserve.engine.protocol import Description, Update
-from tierserve.serving.tiers import Reason
+from tierserve.serving.tiers import RoutingReason
 from tierserve.text.answer import Answer
 
 Outcome = Literal["completed", "truncated", "aborted", "rejected", "queue_full", "shed", "error"]
@@ -45,7 +45,7 @@ class Metrics:
             "tierserve_dropped_log_lines_total", "Lines of output that were dropped because nothing read them."
         )
 
-        ends = list(product(tiers, get_args(Reason), get_args(Outcome)))
+        ends = list(product(tiers, get_args(RoutingReason), get_args(Outcome)))
         labels = [{"tier": names[tier], "reason": reason, "outcome": outcome} for tier, reason, outcome in ends]
         self._requests = _keyed(
             ends, counters("tierserve_requests_total", "Choices, by the tier they ended on.", labels)
@@ -127,7 +127,7 @@ class Metrics:
         self._prompt[answer.tier].value += prompt
         self._cached[answer.tier].value += cached
 
-    def record_end(self, answer: Answer, reason: Reason, outcome: Outcome) -> None:
+    def record_end(self, answer: Answer, reason: RoutingReason, outcome: Outcome) -> None:
         tier, answered = answer.tier, outcome in ("completed", "truncated")
         self._requests[tier, reason, outcome].value += 1
         if answer.request.budget and outcome != "aborted":
@@ -139,8 +139,8 @@ class Metrics:
         elif answered:  # cut at its deadline in the queue, yet its usage has the prompt
             self.record_prompt(answer)
         if answer.ids:
-            self._first[tier].observe(answer.to_first)
+            self._first[tier].observe(answer.time_to_first_token)
         if answered:
             self._duration[tier].observe(answer.elapsed)
             if len(answer.ids) > 1:
-                self._pace[tier].observe((answer.elapsed - answer.to_first) / (len(answer.ids) - 1))
+                self._pace[tier].observe((answer.elapsed - answer.time_to_first_token) / (len(answer.ids) - 1))

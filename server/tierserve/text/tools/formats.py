@@ -52,7 +52,7 @@ PHI = CallFormat(opening="<|tool_call|>", closing="<|/tool_call|>", listed=True,
 PLAIN = CallFormat(opening="<tool_call>", closing="</tool_call>", listed=True, tools_in="instructions")
 
 # The first pattern that a template has gives its format.
-_SIGNS = [
+_TEMPLATE_PATTERNS = [
     (r"<function=|<arg_key>", PLAIN),  # these templates ask for arguments in XML, which we do not read
     (r"\[ARGS\]", MISTRAL_ARGS),
     (r"\[TOOL_CALLS\]", MISTRAL_LIST),
@@ -65,4 +65,4 @@ _SIGNS = [
 def format_of(template: str) -> CallFormat:
     if "tools" not in template:
         return PLAIN
-    return next((form for sign, form in _SIGNS if re.search(sign, template)), PLAIN)
+    return next((form for pattern, form in _TEMPLATE_PATTERNS if re.search(pattern, template)), PLAIN)

@@ -6,11 +6,11 @@ from typing import Any
 
 from tierserve.engine.grammar import GrammarError
 from tierserve.errors import InvalidRequest
-from tierserve.text.grammars import AnswerFormat, Compiler, SlowGrammar, Source, check_size, lark, literal
+from tierserve.text.grammars import AnswerFormat, GrammarCompiler, GrammarSource, SlowGrammar, check_size, lark, literal
 from tierserve.text.tools.calls import Tool, ToolChoice
 from tierserve.text.tools.formats import CallFormat
 
-_ALL = "The set of schemas in tools"
+_ALL_SCHEMAS = "The set of schemas in tools"
 _ANY = "(?s:.*)"
 _MORE_PROPERTIES = {"additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref"}
 
@@ -18,18 +18,18 @@ _MORE_PROPERTIES = {"additionalProperties", "patternProperties", "minProperties"
 class CallGrammars:
     """`ids` has the markers that are one token. A grammar cannot match a special token by its text."""
 
-    def __init__(self, form: CallFormat, ids: Mapping[str, int], compiler: Compiler) -> None:
+    def __init__(self, form: CallFormat, ids: Mapping[str, int], compiler: GrammarCompiler) -> None:
         self._form, self._ids, self._compiler = form, ids, compiler
 
     def grammar(self, tools: Sequence[Tool], choice: ToolChoice, answer: str | None) -> str:
         """`answer` is the grammar of an answer that makes no call. Without one, that is free text."""
         tools = [tool for tool in tools if choice.name in (None, tool.name)]
         schemas = [_arguments(tool) if tool.strict or choice.forced else {"type": "object"} for tool in tools]
-        check_size(schemas, _ALL, "tools")
+        check_size(schemas, _ALL_SCHEMAS, "tools")
         # Each schema is a grammar of its own, so that its references start from its own root.
         subjects = [f"The schema in the tool {tool.name}" for tool in tools]
-        sources = map(Source.of, [AnswerFormat("json", schema, "tools") for schema in schemas], subjects)
-        each = self._compiler.translate(sources, _ALL, "tools")
+        sources = map(GrammarSource.of, [AnswerFormat("json", schema, "tools") for schema in schemas], subjects)
+        each = self._compiler.translate(sources, _ALL_SCHEMAS, "tools")
         parts = {f"arguments{index}": part for index, part in enumerate(each)}
         if choice.forced:
             rules = ["start: opening calls"]
@@ -40,10 +40,10 @@ class CallGrammars:
         rules += self._calls(tools, several=choice.parallel and choice.name is None)
         grammar = lark("\n".join(rules), parts)
         try:
-            self._compiler.check(grammar, _ALL, "tools")
+            self._compiler.check(grammar, _ALL_SCHEMAS, "tools")
         except GrammarError as error:
             if not isinstance(error, SlowGrammar):
-                self._compiler.blame(dict(zip(each, subjects, strict=True)), "tools")
+                self._compiler.check_each(dict(zip(each, subjects, strict=True)), "tools")
             raise
         return grammar
 

@@ -23,7 +23,7 @@ Once you have the results, or if no tool is needed, answer in plain words."""
 RESULT = "The tool {name} returned: {content}"
 
 
-class Conversation(NamedTuple):
+class TemplateInput(NamedTuple):
     """What to render the chat template with."""
 
     messages: list[Message]
@@ -31,8 +31,8 @@ class Conversation(NamedTuple):
     variables: dict[str, Any]
 
 
-def arrange(given: Sequence[Mapping[str, Any]], tools: Sequence[Tool], template: str) -> Conversation:
-    messages, form = _in_order(_checked(given)), format_of(template)
+def arrange(given: Sequence[Mapping[str, Any]], tools: Sequence[Tool], template: str) -> TemplateInput:
+    messages, form = _results_in_call_order(_checked(given)), format_of(template)
     plain = form.tools_in == "instructions"
     if form.one_call_a_turn:
         messages = list(_one_call_a_turn(messages))
@@ -43,16 +43,16 @@ def arrange(given: Sequence[Mapping[str, Any]], tools: Sequence[Tool], template:
     if plain:
         messages = _results_as_text(messages)
     if not tools:
-        return Conversation(messages, None, {})
+        return TemplateInput(messages, None, {})
 
     described = [{"type": "function", "function": tool.function} for tool in tools]
     if plain:
-        _instruct(messages, INSTRUCTIONS.format(tools=json.dumps(described, ensure_ascii=False)), template)
+        _add_instructions(messages, INSTRUCTIONS.format(tools=json.dumps(described, ensure_ascii=False)), template)
     elif form.tools_in == "system_field":
-        _system(messages)["tools"] = json.dumps([tool.function for tool in tools], ensure_ascii=False)
+        _system_message(messages)["tools"] = json.dumps([tool.function for tool in tools], ensure_ascii=False)
     else:
-        return Conversation(messages, described, {"xml_tools": described} if "xml_tools" in template else {})
-    return Conversation(messages, None, {})
+        return TemplateInput(messages, described, {"xml_tools": described} if "xml_tools" in template else {})
+    return TemplateInput(messages, None, {})
 
 
 def _checked(given: Sequence[Mapping[str, Any]]) -> list[Message]:
@@ -70,7 +70,7 @@ def _checked(given: Sequence[Mapping[str, Any]]) -> list[Message]:
     return messages
 
 
-def _in_order(messages: list[Message]) -> list[Message]:
+def _results_in_call_order(messages: list[Message]) -> list[Message]:
     """Results that stand together go in the order of their calls, since most templates show no ids."""
     ordered, places, place = list[Message](), dict[str, int](), count()
     for results, group in groupby(messages, lambda message: message["role"] == "tool"):
@@ -120,13 +120,17 @@ def _with_calls(message: Message, form: CallFormat, as_text: bool) -> Message:
     if as_text:
         return {**message, "content": "\n".join(filter(None, [message["content"], form.write(calls)]))}
     entries = [
-        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": _value(call.arguments)}}
+        {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": _parsed_arguments(call.arguments)},
+        }
         for call in calls
     ]
     return {**message, "tool_calls": entries}
 
 
-def _value(arguments: str) -> object:
+def _parsed_arguments(arguments: str) -> object:
     """Templates expect an object. What a client sends back need not be one, and is then shown as it stands."""
     try:
         value = json.loads(arguments)
@@ -150,18 +154,18 @@ def _results_as_text(messages: list[Message]) -> list[Message]:
     return turns
 
 
-def _instruct(messages: list[Message], instructions: str, template: str) -> None:
+def _add_instructions(messages: list[Message], instructions: str, template: str) -> None:
     """Some templates refuse a system message, and some that never name it drop it."""
     has_system = "system" in template and "System role not supported" not in template
     user = next((message for message in messages if message["role"] == "user"), None)
     if has_system or user is None:
-        system = _system(messages)
+        system = _system_message(messages)
         system["content"] = "\n\n".join(filter(None, [system["content"], instructions]))
     else:
         user["content"] = f"{instructions}\n\n{user['content']}"
 
 
-def _system(messages: list[Message]) -> Message:
+def _system_message(messages: list[Message]) -> Message:
     if not messages or messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": ""})
     return messages[0]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
-from tierserve.text.cursor import Cursor, Waits
+from tierserve.text.cursor import Cursor, Resumable
 from tierserve.text.pieces import Arguments, CallStart, Piece, Text
 from tierserve.text.tools.formats import CallFormat
 
@@ -19,7 +19,7 @@ _FENCE = "```"
 
 
 @dataclass(frozen=True)
-class Expected:
+class ExpectedCalls:
     """The calls that an answer may have."""
 
     form: CallFormat
@@ -34,12 +34,12 @@ class CallReader:
     With `eager`, a call that a grammar vouches for goes out as it is written.
     """
 
-    def __init__(self, expected: Expected, cursor: Cursor, emit: Callable[[Piece], None], *, eager: bool) -> None:
+    def __init__(self, expected: ExpectedCalls, cursor: Cursor, emit: Callable[[Piece], None], *, eager: bool) -> None:
         self._expected, self._form, self._cursor, self._emit = expected, expected.form, cursor, emit
         self._eager = eager and expected.constrained
         self._count = 0
 
-    def read(self) -> Waits[None]:
+    def read(self) -> Resumable[None]:
         cursor, form, expected = self._cursor, self._form, self._expected
         # Small models forget the markers. A grammar takes that for text, and has then not checked the arguments.
         if not (expected.constrained or form.divider):
@@ -48,12 +48,12 @@ class CallReader:
             yield from self._calls(marked=False)
         while True:
             if not (yield from cursor.accept([form.opening])):
-                if not (yield from cursor.until(form.opening if expected.after_text else "", self._text)):
+                if not (yield from cursor.until(form.opening if expected.after_text else "", self._emit_text)):
                     return
             elif not (yield from self._calls(marked=True)):
-                self._text(cursor.take())
+                self._emit_text(cursor.take())
 
-    def _loose_calls(self) -> Waits[None]:
+    def _loose_calls(self) -> Resumable[None]:
         """Calls that start the answer with no markers, or inside a Markdown code block."""
         cursor = self._cursor
         if fenced := (yield from cursor.accept([_FENCE])):
@@ -62,7 +62,7 @@ class CallReader:
         if not (yield from self._calls(marked=marked, fence=fenced or "")):
             cursor.at = 0
 
-    def _calls(self, *, marked: bool, fence: str = "") -> Waits[bool]:
+    def _calls(self, *, marked: bool, fence: str = "") -> Resumable[bool]:
         """Reads a run of calls with its punctuation. If there is none, it reads nothing."""
         cursor, start, before = self._cursor, self._cursor.at, self._count
         listed = (marked or not self._expected.constrained) and (yield from cursor.accept(["["]))
@@ -86,14 +86,14 @@ class CallReader:
         cursor.at = 0
         return True
 
-    def _call(self, marked: bool) -> Waits[bool]:
+    def _call(self, marked: bool) -> Resumable[bool]:
         cursor, form = self._cursor, self._form
         start = cursor.at
         if not (form.divider or self._eager):
             if not ((yield from cursor.accept(["{"])) and (yield from cursor.accept(_FIRST_KEYS))):
                 return False
             call = _parse(cursor.text[start : cursor.at], marked) if (yield from cursor.brackets(1)) else None
-            return call is not None and call[0] in self._expected.names and self._whole(*call)
+            return call is not None and call[0] in self._expected.names and self._emit_call(*call)
 
         if (name := (yield from self._head())) is None:
             return False
@@ -102,16 +102,16 @@ class CallReader:
             return False
         if not self._eager:
             arguments = _object(cursor.text[start : cursor.at]) if (yield from cursor.brackets(1)) else None
-            return arguments is not None and self._whole(name, arguments)
+            return arguments is not None and self._emit_call(name, arguments)
         cursor.text, cursor.at = cursor.text[start:], cursor.at - start
-        self._start(name)
-        yield from cursor.brackets(1, self._arguments)
-        self._arguments(cursor.take())
+        self._emit_start(name)
+        yield from cursor.brackets(1, self._emit_arguments)
+        self._emit_arguments(cursor.take())
         if form.foot:
             yield from cursor.accept([form.foot])
         return True
 
-    def _head(self) -> Waits[str | None]:
+    def _head(self) -> Resumable[str | None]:
         """Reads up to a call's arguments, and gives the tool's name."""
         cursor, form = self._cursor, self._form
         heads = {form.head(name): name for name in self._expected.names}
@@ -125,20 +125,20 @@ class CallReader:
                 return None
         return heads[head]
 
-    def _whole(self, name: str, arguments: str) -> bool:
-        self._start(name)
-        self._arguments(arguments)
+    def _emit_call(self, name: str, arguments: str) -> bool:
+        self._emit_start(name)
+        self._emit_arguments(arguments)
         return True
 
-    def _start(self, name: str) -> None:
+    def _emit_start(self, name: str) -> None:
         self._emit(CallStart(self._count, f"call_{secrets.token_hex(12)}", name))
         self._count += 1
 
-    def _arguments(self, text: str) -> None:
+    def _emit_arguments(self, text: str) -> None:
         if text:
             self._emit(Arguments(self._count - 1, text))
 
-    def _text(self, text: str) -> None:
+    def _emit_text(self, text: str) -> None:
         if text:
             self._emit(Text(text))
 

@@ -8,7 +8,7 @@ import pytest
 from tests.ladders import TOKENIZER
 from tierserve.engine.grammar import GrammarError, Grammars
 from tierserve.model.vocabulary import read_vocabulary
-from tierserve.text.grammars import AnswerFormat, Compiler
+from tierserve.text.grammars import AnswerFormat, GrammarCompiler
 
 BYTES = read_vocabulary(TOKENIZER)
 V4, V1 = f'"{uuid.UUID(int=7, version=4)}"', f'"{uuid.UUID(int=7, version=1)}"'
@@ -18,7 +18,7 @@ LIST = {"type": "array", "items": {"type": "integer"}}
 
 
 def allows(schema, text):
-    constraint = Grammars(BYTES, 272).start(Compiler(BYTES, 272).grammar(AnswerFormat("json", schema)))
+    constraint = Grammars(BYTES, 272).start(GrammarCompiler(BYTES, 272).grammar(AnswerFormat("json", schema)))
     return constraint.try_accept(list(text.encode())) and constraint.allowed()[256]
 
 

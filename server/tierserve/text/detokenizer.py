@@ -4,7 +4,7 @@ from codecs import utf_8_decode
 from collections.abc import Sequence
 
 
-class Characters:
+class Utf8Decoder:
     """Decodes UTF-8 piece by piece. Bytes that never complete become U+FFFD."""
 
     def __init__(self) -> None:
@@ -26,7 +26,7 @@ class Characters:
         return self._pending.decode(errors="replace")
 
 
-class Stops:
+class StopChecker:
     """Holds back the end of a text for as long as it could be the start of a stop string."""
 
     def __init__(self, strings: Sequence[str], *, keep: bool = False) -> None:

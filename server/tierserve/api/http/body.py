@@ -1,10 +1,8 @@
-"""Reading a JSON body within the limits, and keeping heavy ones off the event loop."""
+"""Reads and parses a JSON body within the limits."""
 
 import asyncio
 from codecs import BOM_UTF8
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import orjson
 from starlette.datastructures import Headers
@@ -12,18 +10,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Scope
 
 from tierserve.api.errors import ApiError, retry_in
-from tierserve.api.limits import MAX_BODY_BYTES, MAX_HELD_BYTES, MAX_NESTING
+from tierserve.api.http.limits import HEAVY_BYTES, MAX_BODY_BYTES, MAX_HELD_BYTES, MAX_NESTING
 from tierserve.errors import InvalidRequest
 from tierserve.serving import json_size
 
-Result = TypeVar("Result")
 
-LIGHT_BYTES = 2048  # tokenized in about the time that a hop to a thread and back takes
-HEAVY_BYTES = 256 * 1024
-SCHEMA_THREADS = 64  # they only wait, and a quick schema must find one free while slow ones take turns
-
-
-class Bodies:
+class BodyReader:
     """Reads bodies, and bounds the memory of the large ones from their arrival until they are released."""
 
     def __init__(self, timeout: float) -> None:
@@ -38,7 +30,7 @@ class Bodies:
             async with asyncio.timeout(self._timeout):
                 async for chunk in request.stream():
                     body += chunk
-                    self._make_room(request.scope, len(body))
+                    self._reserve(request.scope, len(body))
         except (TimeoutError, ClientDisconnect):
             message = f"The body did not arrive whole within {self._timeout:g} s."
             raise ApiError(408, message, "body_timeout", headers={"connection": "close"}) from None
@@ -47,7 +39,7 @@ class Bodies:
     def release(self, scope: Scope) -> None:
         self._held.pop(id(scope["state"]), None)
 
-    def _make_room(self, scope: Scope, size: int) -> None:
+    def _reserve(self, scope: Scope, size: int) -> None:
         _check_size(size)
         if size > HEAVY_BYTES:
             self._held[id(scope["state"])] = size
@@ -80,19 +72,3 @@ def parse_json(body: bytes) -> Any:
     if json_size.nesting(body) > MAX_NESTING:
         raise InvalidRequest(f"The body is nested deeper than the limit of {MAX_NESTING} levels.")
     return data
-
-
-class Lanes:
-    """Runs light work at once, and the rest in threads. Huge bodies and schemas each wait only for their own kind."""
-
-    def __init__(self) -> None:
-        self._ordinary = ThreadPoolExecutor(4, "ordinary")
-        self._heavy = ThreadPoolExecutor(1, "heavy")
-        self._schemas = ThreadPoolExecutor(SCHEMA_THREADS, "schemas")
-
-    async def run(self, size: int, work: Callable[[], Result], *, schema: bool = False, chat: bool = False) -> Result:
-        """However small, a schema or a chat waits for another process, which compiles or renders it."""
-        if size <= LIGHT_BYTES and not (schema or chat):
-            return work()
-        lane = self._heavy if size > HEAVY_BYTES else self._schemas if schema else self._ordinary
-        return await asyncio.get_running_loop().run_in_executor(lane, work)

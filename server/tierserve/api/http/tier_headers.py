@@ -21,11 +21,11 @@ FIELDS = {
 }
 
 
-def with_headers(body: Body, headers: Mapping[str, str], *, model_pins: bool) -> Body:
+def with_headers(body: Body, headers: Mapping[str, str], *, model_pins_tier: bool) -> Body:
     """A header stands in for a field that the body leaves out."""
     if FIELDS.keys().isdisjoint(headers):
         return body
-    stated = body.model_fields_set | ({"tier"} if model_pins else set())
+    stated = body.model_fields_set | ({"tier"} if model_pins_tier else set())
     values: dict[str, object] = {}
     for header, field in FIELDS.items():
         if header in headers and field not in stated and field not in values:

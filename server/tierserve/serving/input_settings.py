@@ -7,11 +7,11 @@ from tierserve.errors import TierserveError
 
 
 @dataclass(frozen=True)
-class Reading:
+class InputSettings:
     sampling_defaults: Literal["model", "neutral"] = "model"
     special_tokens_in_messages: Literal["text", "tokens"] = "text"
 
     def __post_init__(self) -> None:
-        for name, hint in get_type_hints(Reading).items():
+        for name, hint in get_type_hints(InputSettings).items():
             if (value := getattr(self, name)) not in get_args(hint):
                 raise TierserveError(f"Unknown {name} {value!r}: use {' or '.join(get_args(hint))}.")

@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from tierserve.api.openapi import Shape
+from tierserve.api.openapi import ResponseSchema
 
 
-class ModelCard(Shape):
+class ModelCard(ResponseSchema):
     id: str
     object: Literal["model"]
     created: int
@@ -17,7 +17,7 @@ class ModelCard(Shape):
     lifecycle: Literal["active"]
 
 
-class ModelList(Shape):
+class ModelList(ResponseSchema):
     object: Literal["list"]
     data: list[ModelCard]
     has_more: bool
@@ -25,7 +25,7 @@ class ModelList(Shape):
     last_id: str
 
 
-class TierCard(Shape):
+class TierCard(ResponseSchema):
     name: str
     model: str
     dtype: str
@@ -35,28 +35,28 @@ class TierCard(Shape):
     tpot_ms: float
 
 
-class TierList(Shape):
+class TierList(ResponseSchema):
     backend: str
     dtype: str
     tiers: list[TierCard]
 
 
-class Status(Shape):
+class Status(ResponseSchema):
     status: str
 
 
-class Tokens(Shape):
+class Tokens(ResponseSchema):
     tokens: list[int]
     count: int
     max_model_len: int
     token_strs: list[str] | None
 
 
-class Text(Shape):
+class Text(ResponseSchema):
     prompt: str
 
 
-class TokenizerInfo(Shape):
+class TokenizerInfo(ResponseSchema):
     eos_token: str | None
     bos_token: str | None
     chat_template: str

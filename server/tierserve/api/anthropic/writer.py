@@ -8,25 +8,25 @@ import orjson
 from tierserve.api.anthropic.errors import error_fields
 from tierserve.api.anthropic.request import MessagesRequest
 from tierserve.api.errors import ApiError
-from tierserve.api.protocol import BlockWire, Json, named_event
-from tierserve.serving.events import Block, Delta, Event, Kind, Opened
+from tierserve.api.protocol import BlockWriter, Json, named_event
+from tierserve.serving.events import AnswerBlock, BlockKind, Delta, Event, Opened
 from tierserve.serving.generation import Generation
-from tierserve.serving.planner import Planner
+from tierserve.serving.input_processor import InputProcessor
 
 SIGNATURE = "unsigned"  # clients drop thinking that has none, and it is never checked
-_DELTAS: dict[Kind, tuple[str, str]] = {
+_DELTAS: dict[BlockKind, tuple[str, str]] = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
 
 
-class MessagesWire(BlockWire):
-    def __init__(self, body: MessagesRequest, generation: Generation, planner: Planner) -> None:
+class MessagesWriter(BlockWriter):
+    def __init__(self, body: MessagesRequest, generation: Generation, processor: InputProcessor) -> None:
         super().__init__(generation)
         self._body = body
 
-    def result(self, blocks: list[Block]) -> Json:
+    def result(self, blocks: list[AnswerBlock]) -> Json:
         content = [_content(block) for block in blocks]
         return self._message() | {"content": content, **self._stop(), "routing": self.generation.routing(self.answer)}
 
@@ -96,7 +96,7 @@ class MessagesWire(BlockWire):
         return {"stop_reason": reason, "stop_sequence": sequence}
 
 
-def _content(block: Block, signature: str = SIGNATURE) -> Json:
+def _content(block: AnswerBlock, signature: str = SIGNATURE) -> Json:
     if block.kind == "text":
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":

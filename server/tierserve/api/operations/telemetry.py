@@ -20,7 +20,7 @@ def log_answer(lineup: Lineup, exchange: Exchange, answer: Answer, outcome: Outc
         "reason": exchange.generation.reason,
         "prompt_tokens": len(answer.prompt.ids),
         "completion_tokens": len(answer.ids),
-        "ttft_ms": round(answer.to_first * 1000, 1),
+        "ttft_ms": round(answer.time_to_first_token * 1000, 1),
         "elapsed_ms": round(answer.elapsed * 1000, 1),
     }
     if answer.request.budget and outcome in ("completed", "truncated"):
@@ -58,8 +58,8 @@ class Tracer:
             "tierserve.reason": exchange.generation.reason,
             "tierserve.outcome": outcome,
             "tierserve.queue_seconds": queued,
-            "tierserve.prefill_seconds": answer.to_first - queued,
-            "tierserve.decode_seconds": answer.elapsed - answer.to_first,
+            "tierserve.prefill_seconds": answer.time_to_first_token - queued,
+            "tierserve.decode_seconds": answer.elapsed - answer.time_to_first_token,
         }
         if answer.budget_met is not None and outcome in ("completed", "truncated"):
             attributes["tierserve.budget_met"] = answer.budget_met

@@ -12,16 +12,16 @@ from tierserve.model.model import Vocabulary
 from tierserve.scheduling.messages import Request, Sampling
 from tierserve.serving.conversation import Conversation
 from tierserve.serving.generation import Generation
+from tierserve.serving.input_settings import InputSettings
 from tierserve.serving.limits import MAX_CHOICES, MAX_LOGPROB_ENTRIES
 from tierserve.serving.options import Options
-from tierserve.serving.prompts import Prepared, Prompter
-from tierserve.serving.reading import Reading
+from tierserve.serving.prompts import PreparedPrompt, Prompter
 from tierserve.serving.request import GenerationRequest
 from tierserve.serving.tiers import ServedModel, TierRange
 from tierserve.text.answer import Answer
 from tierserve.text.codec import Codec
+from tierserve.text.detokenizer import StopChecker
 from tierserve.text.prompt import check_ids
-from tierserve.text.stream import Stops
 
 log = logging.getLogger("tierserve.serving")
 
@@ -29,20 +29,22 @@ DEFAULT_COMPLETION_TOKENS = 16
 NEARLY_GREEDY = 1e-6  # a temperature or top_p below this means greedy, and might not survive float32
 
 
-class Planner:
+class InputProcessor:
     """May be called from several threads."""
 
-    def __init__(self, model: Description, served: ServedModel, reading: Reading) -> None:
+    def __init__(self, model: Description, served: ServedModel, input_settings: InputSettings) -> None:
         self.model = model
         self.served = served
         # A lower rung's table may be padded further than the top's, and its log-probabilities may name those ids.
         self.codec = Codec(model.vocabulary, max(tier.vocab_size for tier in model.lineup.tiers))
-        self.prompter = Prompter(model, self.codec, trust_messages=reading.special_tokens_in_messages == "tokens")
-        self._defaults = _model_defaults(model.vocabulary) if reading.sampling_defaults == "model" else {}
+        self.prompter = Prompter(
+            model, self.codec, trust_messages=input_settings.special_tokens_in_messages == "tokens"
+        )
+        self._defaults = _model_defaults(model.vocabulary) if input_settings.sampling_defaults == "model" else {}
         self._tier_names = [tier.name for tier in model.lineup.tiers]
         self._ids = itertools.count()
 
-    def plan(self, request: GenerationRequest, arrival: float) -> Generation:
+    def process(self, request: GenerationRequest, arrival: float) -> Generation:
         options, tiers = request.options, self.served.tier_range(request.options)
         if not isinstance(request.input, Conversation) and len(request.input) * request.n > MAX_CHOICES:
             choices = f"{len(request.input)} prompts with n = {request.n}"
@@ -86,7 +88,7 @@ class Planner:
         )
 
     def _request(
-        self, request: GenerationRequest, prepared: Prepared, sampling: Sampling, tiers: TierRange, arrival: float
+        self, request: GenerationRequest, prepared: PreparedPrompt, sampling: Sampling, tiers: TierRange, arrival: float
     ) -> Request:
         options = request.options
         max_tokens = self._max_tokens(request, len(prepared.prompt.ids), tiers)
@@ -98,7 +100,7 @@ class Planner:
             min_tier=tiers.min_tier,
             max_tier=tiers.max_tier,
             arrival=arrival,
-            unlimited=bool(prepared.reply) and max_tokens not in (request.max_tokens, request.at_most),
+            unlimited=bool(prepared.reply) and max_tokens not in (request.max_tokens, request.soft_max_tokens),
             min_tokens=options.min_tokens,
             stop_ids=frozenset([*options.stop_token_ids, *(() if options.ignore_eos else prepared.end_ids)]),
             sampling=sampling,
@@ -111,13 +113,22 @@ class Planner:
             thinking=prepared.reply.thinking if prepared.reply else None,
         )
 
-    def _answer(self, planned: Request, prepared: Prepared, request: GenerationRequest) -> Answer:
+    def _answer(self, engine_request: Request, prepared: PreparedPrompt, request: GenerationRequest) -> Answer:
         options, reply, skip = request.options, prepared.reply, request.options.skip_special_tokens
         strings = [*(() if options.ignore_eos else prepared.end_strings), *options.stops]
-        stops = Stops(strings, keep=options.include_stop_str_in_output)
+        stops = StopChecker(strings, keep=options.include_stop_str_in_output)
         if reply is None:
-            return Answer(planned, prepared.prompt, self.codec.plain_spellings if skip else self.codec.spellings, stops)
-        return Answer(planned, prepared.prompt, reply.spellings(skip), stops, reply.parser(planned), reply.drops_space)
+            return Answer(
+                engine_request, prepared.prompt, self.codec.plain_spellings if skip else self.codec.spellings, stops
+            )
+        return Answer(
+            engine_request,
+            prepared.prompt,
+            reply.spellings(skip),
+            stops,
+            reply.parser(engine_request),
+            reply.drops_space,
+        )
 
     def _max_tokens(self, request: GenerationRequest, prompt_tokens: int, tiers: TierRange) -> int:
         context, max_tokens, min_tokens = self.model.lineup.seq_len, request.max_tokens, request.options.min_tokens
@@ -125,7 +136,7 @@ class Planner:
         if max_tokens is None:
             room = min(context, *self.model.kv_tokens[tiers.min_tier : tiers.max_tier + 1]) - prompt_tokens
             fitting = max(min(context if chat else DEFAULT_COMPLETION_TOKENS, room), min_tokens, 1)
-            max_tokens = fitting if request.at_most is None else min(fitting, request.at_most)
+            max_tokens = fitting if request.soft_max_tokens is None else min(fitting, request.soft_max_tokens)
         if prompt_tokens + max_tokens > context:
             raise ContextLengthExceeded(
                 context,

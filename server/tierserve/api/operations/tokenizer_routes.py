@@ -4,16 +4,16 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
-from tierserve.api.handling import look_up
-from tierserve.api.limits import MAX_TOKENIZE_LENGTH
+from tierserve.api.handling import answer_without_engine
+from tierserve.api.http.limits import MAX_TOKENIZE_LENGTH
 from tierserve.api.openapi import operation
-from tierserve.api.operations.shapes import Text, TokenizerInfo, Tokens
+from tierserve.api.operations.schemas import Text, TokenizerInfo, Tokens
 from tierserve.api.protocol import Json
 from tierserve.api.service import service_of
 from tierserve.errors import InvalidRequest
 from tierserve.serving.conversation import Conversation, Messages
 from tierserve.serving.fields import Fields, Ids, Name
-from tierserve.serving.planner import Planner
+from tierserve.serving.input_processor import InputProcessor
 from tierserve.text.prompt import check_ids
 
 
@@ -37,49 +37,49 @@ BODIES = (TokenizeRequest, DetokenizeRequest)
 @router.post("/tokenize", **operation(Tokens, TokenizeRequest))
 async def tokenize(request: Request) -> Response:
     """The ids of a prompt, or of messages in the chat template."""
-    return await look_up(request, TokenizeRequest, _tokenize)
+    return await answer_without_engine(request, TokenizeRequest, _tokenize)
 
 
 @router.post("/detokenize", **operation(Text, DetokenizeRequest))
 async def detokenize(request: Request) -> Response:
     """The text of some ids, special tokens included."""
-    return await look_up(request, DetokenizeRequest, _detokenize)
+    return await answer_without_engine(request, DetokenizeRequest, _detokenize)
 
 
 @router.get("/tokenizer_info", **operation(TokenizerInfo))
 async def tokenizer_info(request: Request) -> Response:
-    planner = service_of(request).running().planner
-    vocabulary = planner.model.vocabulary
+    processor = service_of(request).require_loaded().processor
+    vocabulary = processor.model.vocabulary
     return JSONResponse(
         {
-            "eos_token": vocabulary.eos_token or next(map(planner.codec.name, vocabulary.eos_ids), None),
+            "eos_token": vocabulary.eos_token or next(map(processor.codec.name, vocabulary.eos_ids), None),
             "bos_token": vocabulary.bos_token,
-            "chat_template": planner.prompter.template.source,
-            "model_max_length": planner.model.lineup.seq_len,
+            "chat_template": processor.prompter.template.source,
+            "model_max_length": processor.model.lineup.seq_len,
             "vocab_size": vocabulary.size,
         }
     )
 
 
-def _tokenize(planner: Planner, body: TokenizeRequest) -> Json:
-    planner.served.tier_in(body.model)
+def _tokenize(processor: InputProcessor, body: TokenizeRequest) -> Json:
+    processor.served.tier_suffix(body.model)
     if bool(body.messages) == (body.prompt is not None):
         raise InvalidRequest("Give either prompt or messages.", "prompt")
     if body.prompt is None:
         body.check_length(MAX_TOKENIZE_LENGTH)
-        ids = planner.prompter.encode(body, special=bool(body.add_special_tokens)).ids
+        ids = processor.prompter.encode(body, special=bool(body.add_special_tokens)).ids
     elif (length := len(body.prompt.encode())) > MAX_TOKENIZE_LENGTH:
         raise InvalidRequest(f"The prompt has {length} bytes; the limit is {MAX_TOKENIZE_LENGTH}.", "prompt")
     else:
-        ids = planner.codec.encode(body.prompt, special=body.add_special_tokens is not False)
+        ids = processor.codec.encode(body.prompt, special=body.add_special_tokens is not False)
     names = None
     if body.return_token_strs:  # each is looked up once, since a million look-ups would hold the GIL for long
-        known = {id: planner.model.vocabulary.tokenizer.id_to_token(id) for id in set(ids)}
+        known = {id: processor.model.vocabulary.tokenizer.id_to_token(id) for id in set(ids)}
         names = [known[id] for id in ids]
-    return {"tokens": ids, "count": len(ids), "max_model_len": planner.model.lineup.seq_len, "token_strs": names}
+    return {"tokens": ids, "count": len(ids), "max_model_len": processor.model.lineup.seq_len, "token_strs": names}
 
 
-def _detokenize(planner: Planner, body: DetokenizeRequest) -> Json:
-    planner.served.tier_in(body.model)
-    check_ids(body.tokens, planner.model.lineup.vocab_size, "tokens")
-    return {"prompt": planner.codec.decode(body.tokens)}
+def _detokenize(processor: InputProcessor, body: DetokenizeRequest) -> Json:
+    processor.served.tier_suffix(body.model)
+    check_ids(body.tokens, processor.model.lineup.vocab_size, "tokens")
+    return {"prompt": processor.codec.decode(body.tokens)}

@@ -6,7 +6,8 @@ MAX_HEAD_BYTES = 1024 * 1024  # the URL and the headers, or the trailers
 MAX_HEADERS = 1024
 MAX_PIPELINED_BYTES = 1024 * 1024  # sent ahead on one connection
 MAX_BODY_BYTES = 8 * 1024 * 1024
-MAX_HELD_BYTES = 128 * 1024 * 1024  # of all the large bodies in flight together
+HEAVY_BYTES = 256 * 1024  # a larger body is heavy: such bodies are processed one at a time
+MAX_HELD_BYTES = 128 * 1024 * 1024  # of all the heavy bodies in flight together
 MAX_NESTING = 64
 MAX_TOKENIZE_LENGTH = 1_000_000  # bytes of UTF-8, or ids to detokenize
 

@@ -31,7 +31,7 @@ Choices = Annotated[list[str], FAIL_FAST, Field(min_length=1)]
 
 
 class NamedSchema(Fields):
-    inert = frozenset({"name", "description", "strict"})  # every schema is enforced
+    silently_ignored = frozenset({"name", "description", "strict"})  # every schema is enforced
 
     definition: Schema = Field({}, alias="schema")
 
@@ -46,7 +46,7 @@ class NamedSchema(Fields):
 class ResponseFormat(Fields):
     """Chat wraps the schema in `json_schema`. Responses and Messages put it beside `type`."""
 
-    inert = NamedSchema.inert
+    silently_ignored = NamedSchema.silently_ignored
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
@@ -70,7 +70,7 @@ class StructuredOutputs(Fields):
         "structural_tag": (),
         "whitespace_pattern": (),
     }
-    inert = frozenset({"disable_any_whitespace", "disable_fallback"})
+    silently_ignored = frozenset({"disable_any_whitespace", "disable_fallback"})
 
     definition: Schema | None = Field(None, alias="json")
     json_object: bool = False
@@ -91,7 +91,7 @@ class StructuredOutputs(Fields):
         return given
 
 
-class Structure(Fields):
+class StructuredOutputOptions(Fields):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | None = None

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from tierserve.api.limits import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED_BYTES, Timeouts
+from tierserve.api.http.limits import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED_BYTES, Timeouts
 
 # The parser cannot be stopped, so it is fed this much at a time and the limits are checked in between.
 PIECE_BYTES = 4096
@@ -33,7 +33,7 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._deadline = self.loop.call_later(self._timeouts.header, self._time_out)
-        self._watch_reader(0, 0)
+        self._check_client_reads(0, 0)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._deadline.cancel()
@@ -74,7 +74,7 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self._expect("head")
+        self._restart_deadline("head")
 
     def on_headers_complete(self) -> None:
         earlier = self.cycle
@@ -84,9 +84,9 @@ class Connection(HttpToolsProtocol):
         self.headers = []  # or uvicorn would add the trailers to the request's headers
         self._unanswered.append(self.cycle)
         self._field_bytes = 0
-        self._expect("body")
+        self._restart_deadline("body")
         if self.scope["http_version"] == "1.0":
-            _speak_http_1_0(self.cycle)
+            _adapt_to_http_1_0(self.cycle)
 
     def on_body(self, body: bytes) -> None:
         self._field_bytes = 0
@@ -95,17 +95,17 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         super().on_message_complete()
         self._field_bytes = 0
-        self._expect(None)
+        self._restart_deadline(None)
 
     def on_response_complete(self) -> None:
         self._unanswered.popleft()
         super().on_response_complete()
-        self._expect(self._arriving)
+        self._restart_deadline(self._arriving)
         self.data_received(b"")
 
     # Timeouts
 
-    def _expect(self, arriving: Literal["head", "body"] | None) -> None:
+    def _restart_deadline(self, arriving: Literal["head", "body"] | None) -> None:
         """Gives the client its time for what comes next. While a request runs, its route times the body."""
         self._arriving = arriving
         self._deadline.cancel()
@@ -121,7 +121,7 @@ class Connection(HttpToolsProtocol):
         else:
             self.transport.close()
 
-    def _watch_reader(self, unsent_before: int, idle_checks: int) -> None:
+    def _check_client_reads(self, unsent_before: int, idle_checks: int) -> None:
         """Cuts off a client that takes none of its response. A plain close would wait for it to do so."""
         unsent = self.transport.get_write_buffer_size()
         idle_checks = idle_checks + 1 if unsent and unsent == unsent_before else 0
@@ -129,7 +129,7 @@ class Connection(HttpToolsProtocol):
             self.transport.abort()
             return
         interval = self._timeouts.body / READER_CHECKS
-        self._reader_check = self.loop.call_later(interval, self._watch_reader, unsent, idle_checks)
+        self._reader_check = self.loop.call_later(interval, self._check_client_reads, unsent, idle_checks)
 
     # Refusals
 
@@ -138,8 +138,8 @@ class Connection(HttpToolsProtocol):
 
     def _refuse(self, status: HTTPStatus, message: str) -> None:
         """Ends the connection, and says why unless that would be taken for a part of another response."""
-        if whole := [cycle for cycle in self._unanswered if not cycle.more_body]:
-            self._close_after(whole[-1])
+        if received := [cycle for cycle in self._unanswered if not cycle.more_body]:
+            self._close_after(received[-1])
             return
         if not (self.transport.is_closing() or (self._arriving == "body" and self.cycle.response_started)):
             headers = f"content-type: text/plain\r\ncontent-length: {len(message)}\r\nconnection: close"
@@ -169,7 +169,7 @@ class Connection(HttpToolsProtocol):
         return b"\r\n".join([start, *(b"%b: %b" % pair for pair in self.headers if pair[0] != b"upgrade"), b"\r\n"])
 
 
-def _speak_http_1_0(cycle: RequestResponseCycle) -> None:
+def _adapt_to_http_1_0(cycle: RequestResponseCycle) -> None:
     """It has neither chunks nor 100 Continue. A stream is sent as it is, and ends when the connection closes."""
     send = cycle.send
 

@@ -4,18 +4,18 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from tierserve.api.openapi import Routing, Shape
+from tierserve.api.openapi import ResponseSchema, Routing
 
 
-class PromptDetails(Shape):
+class PromptDetails(ResponseSchema):
     cached_tokens: int
 
 
-class CompletionDetails(Shape):
+class CompletionDetails(ResponseSchema):
     reasoning_tokens: int
 
 
-class Usage(Shape):
+class Usage(ResponseSchema):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -23,7 +23,7 @@ class Usage(Shape):
     completion_tokens_details: CompletionDetails | None = None
 
 
-class Choice(Shape):
+class Choice(ResponseSchema):
     index: int
     finish_reason: Literal["stop", "length", "tool_calls"]
     routing: Routing
@@ -32,7 +32,7 @@ class Choice(Shape):
     tier_logprobs: dict[str, list[float | None]] | None = None
 
 
-class CompletionLogprobs(Shape):
+class CompletionLogprobs(ResponseSchema):
     tokens: list[str]
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
@@ -44,7 +44,7 @@ class CompletionChoice(Choice):
     logprobs: CompletionLogprobs | None
 
 
-class Alternative(Shape):
+class Alternative(ResponseSchema):
     token: str
     logprob: float
     bytes: list[int]
@@ -54,22 +54,22 @@ class ChatToken(Alternative):
     top_logprobs: list[Alternative]
 
 
-class ChatLogprobs(Shape):
+class ChatLogprobs(ResponseSchema):
     content: list[ChatToken]
 
 
-class FunctionCall(Shape):
+class FunctionCall(ResponseSchema):
     name: str
     arguments: str
 
 
-class ToolCall(Shape):
+class ToolCall(ResponseSchema):
     id: str
     type: Literal["function"]
     function: FunctionCall
 
 
-class AssistantMessage(Shape):
+class AssistantMessage(ResponseSchema):
     role: Literal["assistant"]
     content: str | None
     reasoning_content: str | None = None
@@ -82,7 +82,7 @@ class ChatChoice(Choice):
     logprobs: ChatLogprobs | None
 
 
-class Generated(Shape):
+class Generated(ResponseSchema):
     id: str
     created: int
     model: str
@@ -100,14 +100,14 @@ class ChatCompletion(Generated):
     choices: list[ChatChoice]
 
 
-class OutputPart(Shape):
+class OutputPart(ResponseSchema):
     model_config = ConfigDict(extra="allow")
 
     type: Literal["output_text", "reasoning_text"]
     text: str
 
 
-class OutputItem(Shape):
+class OutputItem(ResponseSchema):
     type: Literal["reasoning", "message", "function_call"]
     id: str
     status: Literal["completed", "incomplete"]
@@ -119,7 +119,7 @@ class OutputItem(Shape):
     arguments: str | None = None
 
 
-class ResponseUsage(Shape):
+class ResponseUsage(ResponseSchema):
     input_tokens: int
     input_tokens_details: dict[str, int]
     output_tokens: int
@@ -127,7 +127,7 @@ class ResponseUsage(Shape):
     total_tokens: int
 
 
-class Response(Shape):
+class Response(ResponseSchema):
     """It also repeats the request's settings."""
 
     model_config = ConfigDict(extra="allow")

@@ -5,25 +5,25 @@ from itertools import count
 
 from tierserve.api.errors import ApiError
 from tierserve.api.openai.responses_request import ResponsesRequest
-from tierserve.api.protocol import BlockWire, Json, named_event
-from tierserve.serving.events import Block, Delta, Event, Kind, Opened
+from tierserve.api.protocol import BlockWriter, Json, named_event
+from tierserve.serving.events import AnswerBlock, BlockKind, Delta, Event, Opened
 from tierserve.serving.generation import Generation
-from tierserve.serving.planner import Planner
+from tierserve.serving.input_processor import InputProcessor
 
-_ID_PREFIXES: dict[Kind, str] = {"reasoning": "rs", "text": "msg", "call": "fc"}
-_STREAM_NAMES: dict[Kind, str] = {
+_ID_PREFIXES: dict[BlockKind, str] = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_STREAM_NAMES: dict[BlockKind, str] = {
     "reasoning": "reasoning_text",
     "text": "output_text",
     "call": "function_call_arguments",
 }
 
 
-class ResponsesWire(BlockWire):
-    def __init__(self, body: ResponsesRequest, generation: Generation, planner: Planner) -> None:
+class ResponsesWriter(BlockWriter):
+    def __init__(self, body: ResponsesRequest, generation: Generation, processor: InputProcessor) -> None:
         super().__init__(generation)
         self._body, self._created, self._numbers = body, int(time.time()), count()
 
-    def result(self, blocks: list[Block]) -> Json:
+    def result(self, blocks: list[AnswerBlock]) -> Json:
         cut, (prompt, cached, written, reasoning) = self.answer.finish_reason == "length", self.generation.usage
         return self._response("incomplete" if cut else "completed") | {
             "completed_at": None if cut else int(time.time()),
@@ -109,10 +109,10 @@ class ResponsesWire(BlockWire):
             "truncation": "disabled",
         }
 
-    def _id(self, block: Block) -> str:
+    def _id(self, block: AnswerBlock) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self.key}{block.index}"
 
-    def _item(self, block: Block) -> Json:
+    def _item(self, block: AnswerBlock) -> Json:
         item = {"id": self._id(block), "status": "incomplete" if block.cut_short else "completed"}
         if block.kind == "call":
             return {
@@ -127,6 +127,6 @@ class ResponsesWire(BlockWire):
         return {"type": "message", **item, "role": "assistant", "content": [_part(block)]}
 
 
-def _part(block: Block) -> Json:
+def _part(block: AnswerBlock) -> Json:
     part = {"type": _STREAM_NAMES[block.kind], "text": block.text}
     return {**part, "annotations": [], "logprobs": []} if block.kind == "text" else part

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tierserve.text.stream import Characters, Stops
+from tierserve.text.detokenizer import StopChecker, Utf8Decoder
 
 quick = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 few_letters = st.text("ab\n", max_size=4)
@@ -11,7 +11,7 @@ awkward_bytes = st.lists(st.sampled_from([*"aé日😀".encode(), 0xFF, 0xED, 0x
 @quick
 @given(st.lists(awkward_bytes))
 def test_pieces_decode_like_the_whole(pieces):
-    characters = Characters()
+    characters = Utf8Decoder()
     pushed = [characters.push(piece) for piece in pieces]
     whole = b"".join(pieces).decode(errors="replace")
     assert "".join(text for text, _ in pushed) + characters.rest() == whole
@@ -23,7 +23,7 @@ def test_pieces_decode_like_the_whole(pieces):
 @quick
 @given(st.lists(few_letters), st.lists(few_letters.filter(bool), max_size=3))
 def test_stops_match_a_search_of_all_the_text_so_far(pieces, strings):
-    stops, seen, sent = Stops(strings), "", ""
+    stops, seen, sent = StopChecker(strings), "", ""
     for piece in pieces:
         seen += piece
         sent += stops.push(piece)
@@ -38,6 +38,6 @@ def test_stops_match_a_search_of_all_the_text_so_far(pieces, strings):
 
 
 def test_a_stop_that_ended_while_unarmed_is_not_found_later():
-    stops = Stops(["ab", "abab!"])
+    stops = StopChecker(["ab", "abab!"])
     assert stops.push("ab", armed=False) + stops.push("c") == "abc"
     assert not stops.found

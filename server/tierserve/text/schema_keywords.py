@@ -14,7 +14,7 @@ _ONLY_FOR = {
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-VERSION[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 
 
-def drop_idle_keywords(schema: object) -> None:
+def drop_redundant_keywords(schema: object) -> None:
     """Works in place, and without recursion, since a schema may be deep."""
     pending = [schema]
     while pending:
@@ -25,7 +25,7 @@ def drop_idle_keywords(schema: object) -> None:
             _spell_out_uuid(node)
             if isinstance(options := node.get("anyOf"), list):  # zod writes an optional value with one that never fits
                 node["anyOf"] = [option for option in options if option != {"not": {}}] or options
-            for keyword in [keyword for keyword in node if _is_idle(keyword, node)]:
+            for keyword in [keyword for keyword in node if _is_redundant(keyword, node)]:
                 del node[keyword]
             for keyword, value in node.items():
                 if keyword not in _DATA:
@@ -38,7 +38,7 @@ def _spell_out_uuid(schema: dict[str, Any]) -> None:
         schema.setdefault("pattern", _UUID.replace("VERSION", name[-1]))
 
 
-def _is_idle(keyword: str, schema: dict[str, Any]) -> bool:
+def _is_redundant(keyword: str, schema: dict[str, Any]) -> bool:
     value, types = schema[keyword], schema.get("type")
     if any(keyword in _ONLY_FOR[kind] and isinstance(types, str | list) and kind not in types for kind in _ONLY_FOR):
         return True
@@ -70,9 +70,9 @@ def _is_idle(keyword: str, schema: dict[str, Any]) -> bool:
     return False
 
 
-def _allows_all(schema: object, **idle: tuple[object, ...]) -> bool:
-    """Whether a schema has only annotations, and keywords with one of their `idle` values."""
+def _allows_all(schema: object, **neutral: tuple[object, ...]) -> bool:
+    """Whether a schema has only annotations, and keywords with one of their `neutral` values."""
     if not isinstance(schema, dict):
         return schema is True
-    asked = (keyword for keyword in schema if not (keyword == "format" and _is_idle(keyword, schema)))
-    return all(keyword in _ANNOTATIONS or schema[keyword] in idle.get(keyword, ()) for keyword in asked)
+    asked = (keyword for keyword in schema if not (keyword == "format" and _is_redundant(keyword, schema)))
+    return all(keyword in _ANNOTATIONS or schema[keyword] in neutral.get(keyword, ()) for keyword in asked)

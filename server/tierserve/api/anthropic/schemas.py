@@ -2,20 +2,20 @@
 
 from typing import Any, Literal
 
-from tierserve.api.openapi import ErrorFields, Routing, Shape
+from tierserve.api.openapi import ErrorFields, ResponseSchema, Routing
 
 
 class MessagesErrorFields(ErrorFields):
     details: dict[str, str] | None = None
 
 
-class MessagesError(Shape):
+class MessagesError(ResponseSchema):
     type: Literal["error"]
     error: MessagesErrorFields
     request_id: str
 
 
-class ContentBlock(Shape):
+class ContentBlock(ResponseSchema):
     type: Literal["thinking", "text", "tool_use"]
     thinking: str | None = None
     signature: str | None = None
@@ -25,7 +25,7 @@ class ContentBlock(Shape):
     input: dict[str, Any] | None = None
 
 
-class MessageUsage(Shape):
+class MessageUsage(ResponseSchema):
     input_tokens: int
     cache_read_input_tokens: int
     cache_creation_input_tokens: int
@@ -33,7 +33,7 @@ class MessageUsage(Shape):
     output_tokens_details: dict[str, int]
 
 
-class MessageResponse(Shape):
+class MessageResponse(ResponseSchema):
     id: str
     type: Literal["message"]
     role: Literal["assistant"]
@@ -46,5 +46,5 @@ class MessageResponse(Shape):
     routing: Routing
 
 
-class TokenCount(Shape):
+class TokenCount(ResponseSchema):
     input_tokens: int

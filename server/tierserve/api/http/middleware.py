@@ -30,7 +30,7 @@ OPEN_FOLDER = "/playground/"
 _SAFE_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)  # it goes into a header and the log
 
 
-class Gate:
+class RequestMiddleware:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._service = service
@@ -76,7 +76,7 @@ class Gate:
             await Response(body, error.status, error.headers, "application/json")(scope, receive, send_with_headers)
         finally:
             service.in_flight -= 1
-            service.bodies.release(scope)
+            service.body_reader.release(scope)
 
     def _check_key(self, path: str, headers: Headers) -> None:
         if not self._digests or path in OPEN_PATHS or path.startswith(OPEN_FOLDER):

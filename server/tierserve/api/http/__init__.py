@@ -1,0 +1,1 @@
+"""The HTTP plumbing that all protocols share: connections, the middleware, bodies, headers and their limits."""
