@@ -35,7 +35,7 @@ class Call(Generic[T]):
             self._began = time.monotonic()
         if self._body is None:
             return http.build_request("GET", self._path)
-        # A pause that overran may have used the last of a budget, and the server takes none of zero.
+        # A pause that overran may have used up a budget, and the server refuses a budget of zero.
         left = {name: max(ms, 1.0) for name, ms in self._left_ms().items()} if self._retries else {}
         return http.build_request("POST", self._path, json=self._body | left)
 

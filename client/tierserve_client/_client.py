@@ -51,7 +51,7 @@ class _Base(Generic[_Http]):
             base_url=url.rstrip("/").removesuffix("/v1"),
             headers={**({"Authorization": f"Bearer {api_key}"} if api_key else {}), **(headers or {})},
             timeout=httpx.Timeout(timeout, connect=min(timeout or 5.0, 5.0)),
-            # A wait for a connection would spend the budget unseen. Idle ones go before the server closes them.
+            # No limit, since a wait for a connection would use up the budget. Idle ones expire before a server's do.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=4),
         )
 

@@ -33,7 +33,7 @@ class TimedOut(ConnectionFailed):
 
 
 class ResponseError(TierserveError):
-    """The server answered with an error. A fault of its own is raised as this class itself."""
+    """The server answered with an error. A fault in the server is raised as this class, not a subclass."""
 
     def __init__(self, message: str, status: int = 0, body: Mapping[str, Any] | None = None) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""What a request may say, and the body that says it."""
+"""A request's options, and the JSON body that is built from them."""
 
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches

@@ -1,1 +1,1 @@
-"""HTTP: schemas, routes, metrics and the playground."""
+"""The HTTP server: each protocol's routes, health and metrics, and the playground."""

@@ -42,7 +42,7 @@ def create_app(service: Service) -> FastAPI:
     for routes in (openai, anthropic, status_routes, tokenizer_routes, pages):
         app.include_router(routes.router)
     app.add_middleware(RequestMiddleware, service)
-    if origins := service.settings.cors_origins:  # outside the gate, since a browser's preflight carries no key
+    if origins := service.settings.cors_origins:  # before the key is checked, since a preflight carries none
         app.add_middleware(
             CORSMiddleware, origins, allow_methods=METHODS, allow_headers=["*"], expose_headers=EXPOSED_HEADERS
         )
@@ -50,6 +50,6 @@ def create_app(service: Service) -> FastAPI:
 
 
 async def _no_such_route(_: Request, error: HTTPException) -> NoReturn:
-    """Passes the router's 404 and 405 on to the gate, which gives every error its shape."""
+    """Passes the router's 404 and 405 on to `RequestMiddleware`, which formats every error."""
     headers = {"allow": "GET, HEAD"} if error.headers == {"Allow": "GET"} else error.headers
     raise ApiError(error.status_code, f"{error.detail}. The routes are listed at /docs.", headers=headers)

@@ -19,7 +19,7 @@ from tierserve.serving.generation import Generation
 from tierserve.text.answer import Answer
 
 STREAMS_PER_TURN = 16  # about half a millisecond of writing
-TURN_PAUSE = 0.001  # which leaves the loop idle for part of the time, however fast the engine is
+TURN_PAUSE = 0.001  # seconds; it leaves the loop idle for part of the time, however fast the engine is
 OUTCOMES: dict[EndReason, Outcome] = {
     "stop": "completed",
     "length": "completed",
@@ -32,7 +32,7 @@ OUTCOMES: dict[EndReason, Outcome] = {
 
 @dataclass(eq=False)
 class Exchange:
-    """The answers of one HTTP request. They are admitted together, and one's failure ends them all."""
+    """One HTTP request while it is being answered. Its answers are admitted together, and if one fails, all end."""
 
     generation: Generation
     request_id: str
@@ -61,7 +61,7 @@ Observer = Callable[[Exchange, Answer, Outcome], None]
 class _StreamWaker:
     """Wakes streams a few in each turn of the event loop, so that new requests and probes get in between.
 
-    A write costs more than the token in it. When streams wait here for longer than a step, each write
+    A write costs about the same however many tokens it has. When streams wait here for longer than a step, each write
     carries more tokens, and so the loop keeps up with a faster engine.
     """
 
@@ -110,7 +110,7 @@ class Dispatcher:
             self.cancel(exchange, error)
 
     def receive(self, update: Update) -> None:
-        """What comes for an answer that has ended, at a stop string or a disconnect, is dropped uncounted."""
+        """Tokens for an answer that has already ended, at a stop string or a disconnect, are dropped uncounted."""
         now, report, metrics = time.monotonic(), update.report, self._metrics
         metrics.record_update(update)
         self.quotes = update.quotes or self.quotes
@@ -143,7 +143,7 @@ class Dispatcher:
             for answer in exchange.answers:
                 answer.tier = verdict.tier
                 self._finish(exchange, answer, "aborted", "rejected" if verdict.cause == "budget" else "queue_full")
-        elif isinstance(verdict, Exception):  # like any other 400, it never became a request of a tier
+        elif isinstance(verdict, Exception):  # it was never admitted, so no tier's metrics count it
             exchange.error = as_api_error(verdict)
             for answer in exchange.answers:
                 answer.finish("error", time.monotonic())

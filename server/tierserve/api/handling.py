@@ -1,4 +1,4 @@
-"""The path of a request through any route that has a body: read it, plan it, submit it, and send its answers."""
+"""The path of a request through any route that has a body: read it, tokenize it, submit it, and send its answers."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
@@ -39,7 +39,7 @@ async def generate(
     request: Request, body_type: type[Body], writer: Callable[[Body, Generation, InputProcessor], ResponseWriter]
 ) -> Response:
     service = service_of(request)
-    raw = await service.body_reader.read(request)  # first: a reply to a client that is still sending can be lost
+    raw = await service.body_reader.read(request)  # before any refusal, which a client that is still sending can miss
     processor = service.require_accepting().processor
 
     def read() -> tuple[Body, GenerationRequest, bool]:
@@ -61,7 +61,7 @@ async def generate(
 async def answer_without_engine(
     request: Request, body_type: type[AnyBody], handle: Callable[[InputProcessor, AnyBody], Json]
 ) -> Response:
-    """For a route that does not need the engine."""
+    """Reads the body and replies with what `handle` returns, for routes such as /tokenize."""
     service = service_of(request)
     raw = await service.body_reader.read(request)
     processor = service.require_loaded().processor

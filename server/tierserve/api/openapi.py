@@ -1,4 +1,4 @@
-"""The OpenAPI document. Routes read and write JSON themselves, so their shapes are declared apart."""
+"""The OpenAPI document. Routes read and write JSON themselves, so their schemas are declared only for this."""
 
 from typing import Any
 
@@ -50,7 +50,7 @@ def operation(
     streams: bool = False,
     error: type[ResponseSchema] = Error,
 ) -> dict[str, Any]:
-    """The arguments with which a route describes itself."""
+    """The arguments for a route's decorator that describe its request and its responses."""
     responses: dict[int | str, Any] = {
         200: {"model": reply, "content": {"text/event-stream": {}} if streams else {}},
         "4XX": {"model": error, "description": "Bad input, a missing key, a full queue or a rejected budget"},

@@ -43,7 +43,7 @@ async def playground_file(name: str) -> Response:
 
 @router.get("/playground.json")
 async def playground_facts(request: Request) -> Response:
-    """What the page cannot learn from the API, which gives a base model a chat template too."""
+    """Whether the model chats and reasons. The API does not show this, since it gives base models a template too."""
     template = service_of(request).require_loaded().model.vocabulary.chat_template or ""
     chat = "role" in template  # the trainer's template only joins the messages' texts
     return JSONResponse({"chat": chat, "reasons": any(tag in template for tag in THINKING_TAGS)})

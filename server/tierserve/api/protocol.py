@@ -1,4 +1,4 @@
-"""What a protocol supplies: a body that becomes a plain request, and a wire that writes its answers."""
+"""What a protocol supplies: a body that becomes a `GenerationRequest`, and a writer for its answers."""
 
 import uuid
 from abc import ABC, abstractmethod
@@ -17,7 +17,7 @@ Json = dict[str, Any]
 
 
 class GenerationBody(Options):
-    # The protocol's own names for the fields that a planner's error may blame.
+    # This protocol's names for the fields that an error from `InputProcessor` may give as its `param`.
     protocol_names: ClassVar[Mapping[str, str]] = {}
 
     stream: bool = False
@@ -29,14 +29,14 @@ class GenerationBody(Options):
 class ResponseWriter(ABC):
     """Renders one request's answers, either whole or as server-sent events."""
 
-    events_per_write = 64  # a reader that has fallen behind catches up in pieces, between other streams' turns
+    events_per_write = 64  # a client that has fallen behind catches up in pieces, so that other streams get a turn
 
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
 
     @property
     def estimated_bytes(self) -> int:
-        """Roughly the bytes that a whole response spends on its tokens, which is what makes it slow to render."""
+        """The rough size of a whole response. It decides whether the response is rendered in a thread."""
         return sum(len(answer.ids) for answer in self.generation.answers)
 
     @abstractmethod
@@ -65,7 +65,7 @@ class BlockWriter(ResponseWriter):
     def __init__(self, generation: Generation) -> None:
         super().__init__(generation)
         [self.answer] = generation.answers
-        self.key = uuid.uuid4().hex  # for ids
+        self.key = uuid.uuid4().hex  # the unique part of the response's id and its blocks' ids
         self._events = EventReader(self.answer)
         self._begun = False
 

@@ -1,4 +1,4 @@
-"""The server's life: listen while the engine loads, serve, then drain or fail."""
+"""Runs the server: it listens while the engine loads, serves, and then drains or fails."""
 
 import asyncio
 import ctypes
@@ -36,7 +36,7 @@ M_MMAP_THRESHOLD, LARGE_BLOCK_BYTES = -3, 128 * 1024  # the option's number in m
 class _UvicornServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Uvicorn would stop listening at once, where /ready has to go on saying that we drain."""
+        """`_drain` handles signals. Uvicorn would stop listening at once, but /ready must go on answering."""
         yield
 
 
@@ -50,7 +50,7 @@ def serve(
 
 
 def _return_large_blocks() -> None:
-    """Once glibc has freed a large block, it keeps those of that size for each thread, unless the threshold is set."""
+    """Makes glibc give large freed blocks back to the system. By default, each thread comes to keep its own."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, LARGE_BLOCK_BYTES)
 

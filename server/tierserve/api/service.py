@@ -59,8 +59,8 @@ class Service:
         self.unknown_fields = UnknownFields()
         self.loaded: LoadedState | None = None
         self.failure: str | None = None
-        self.draining = False  # not ready
-        self.closed = False  # and refusing new work
+        self.draining = False  # /ready fails, but new work is still taken
+        self.closed = False  # new work is refused
         self.in_flight = 0
         self._tracer = Tracer(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
 

@@ -1,4 +1,4 @@
-"""The little of an HTTP/1.1 client that a load needs, on the parser that the server uses too.
+"""A minimal HTTP/1.1 client for the load generator, built on httptools.
 
 A stream's chunks go from the socket to a callback, and wake no task, so one core keeps up with thousands of streams.
 """
@@ -22,7 +22,7 @@ IDLE_SECONDS = 2  # an older connection is not reused: many servers close theirs
 
 @dataclass
 class HttpResponse:
-    """Is filled in as it arrives. The body of an event stream goes to `on_stream`, if there is one."""
+    """A response, filled in as it arrives. The body of an event stream goes to `on_stream`, if there is one."""
 
     on_stream: Callable[[bytes], None] | None = None
     status: int | None = None
@@ -32,7 +32,7 @@ class HttpResponse:
 
 
 class Connections:
-    """To one server. There is no limit on their number, or requests would queue here."""
+    """A pool of connections to one server. It has no size limit, or requests would queue here."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
         parts = urlsplit(url)
@@ -107,7 +107,7 @@ class _Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         framed = self._response.headers.keys() & {b"content-length", b"transfer-encoding"}
-        if framed or not self._response.status:  # or else this is how the body ends
+        if framed or not self._response.status:  # an unframed body ends, with no error, when the connection closes
             error = error or ConnectionError("the server closed the connection")
         self._finish(error, keep=False)
 
@@ -116,7 +116,7 @@ class _Connection(asyncio.Protocol):
 
     def on_headers_complete(self) -> None:
         response, status = self._response, self._parser.get_status_code()
-        if status >= 200:  # the others come before the real one
+        if status >= 200:  # a 1xx comes before the real response
             response.status = status
             kind = response.headers.get(b"content-type", b"").lower()
             response.streamed = status == 200 and kind.startswith(b"text/event-stream")

@@ -1,4 +1,4 @@
-"""What became of one call, as its client saw it."""
+"""The outcome of one call, as its client saw it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

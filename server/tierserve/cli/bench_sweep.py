@@ -69,7 +69,7 @@ def _read_calls(args: argparse.Namespace) -> list[Call]:
 
 
 def _check_fit(calls: Sequence[Call], context: int | None) -> None:
-    """Requests that can only fail would pass for missed budgets."""
+    """Refuses requests that exceed the context, whose failures would be counted as missed budgets."""
     longest = max(call.prompt_length + call.output for call in calls)
     if context and longest > context and "truncate_prompt_tokens" not in calls[0].fields:
         raise TierserveError(

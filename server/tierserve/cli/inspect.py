@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _facts(ladder: Ladder) -> dict[str, Any]:
-    """What is not given by tier is the top rung's."""
+    """The facts outside `tiers` describe the top rung."""
     lineup, top = ladder.lineup, ladder.top
     return {
         "name": top.name,

@@ -37,7 +37,7 @@ def setting(
     """`unset` says in the help what a default of None means. The help never shows the environment's value."""
     variable = _variable(flag)
     given = os.environ.get(variable, "").strip()
-    if given.startswith("tcp://"):  # Kubernetes sets TIERSERVE_PORT so, beside a Service called tierserve
+    if given.startswith("tcp://"):  # Kubernetes sets TIERSERVE_PORT to this where a Service is called tierserve
         given = ""
 
     def checked(text: str) -> Any:

@@ -84,7 +84,7 @@ class Message(Fields):
         return self
 
     def turn(self) -> dict[str, Any]:
-        """As a chat template takes it."""
+        """The message in the form that a chat template takes."""
         optional = {
             "name": self.name,
             "reasoning_content": self.reasoning_content or self.reasoning,
@@ -150,14 +150,14 @@ class Conversation(Fields):
 
     @model_validator(mode="after")
     def _check_arguments(self) -> Self:
-        """They are JSON inside a string, which a template is given parsed."""
+        """Bounds the arguments that come as JSON text, since they will be parsed for the template."""
         arguments = (call.function.arguments for message in self.messages for call in message.tool_calls)
         texts = (text.encode(errors="replace") for text in arguments if isinstance(text, str))
         json_size.check_size(texts, "the arguments of the tool calls", "messages")
         return self
 
     def check_length(self, most: int) -> None:
-        """Bounds the work of tokenizing it whole."""
+        """Refuses a conversation of more than `most` bytes, for routes that tokenize all of it."""
         rendered = {"messages", "tools", "chat_template_kwargs"}
         if (length := len(self.model_dump_json(include=rendered, exclude_defaults=True).encode())) > most:
             raise InvalidRequest(f"The conversation has {length} bytes; the limit is {most}.", "messages")

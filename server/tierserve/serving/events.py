@@ -13,7 +13,7 @@ _KINDS: dict[type[Piece], BlockKind] = {Reasoning: "reasoning", Text: "text", Ca
 
 
 def pieces_between(answer: Answer, start: int, stop: int, *, last: bool) -> Sequence[Piece]:
-    """What a range of tokens released. The `last` range also has what was held back until the end."""
+    """The pieces that a range of tokens produced. The `last` range also has what was held back until the end."""
     if answer.pieces is None:
         text = "".join(answer.texts[start:stop]) + (answer.tail if last else "")
         return [Text(text)] if text else []
@@ -54,7 +54,7 @@ Event = Opened | Delta | Closed
 
 
 class EventReader:
-    """Follows one answer. One block is open at a time, and even an empty answer has one."""
+    """Reads one answer as events. One block is open at a time, and even an empty answer has one."""
 
     def __init__(self, answer: Answer) -> None:
         self.blocks: list[AnswerBlock] = []
@@ -74,7 +74,7 @@ class EventReader:
             yield from self._finish()
 
     def read_whole(self) -> list[AnswerBlock]:
-        """For an answer that has ended, in place of `read`."""
+        """All the blocks of an answer that has ended. Use either this or `read`."""
         self._read = len(self._answer.ids)
         for piece in pieces_between(self._answer, 0, self._read, last=False):
             list(self._add(piece, self._answer.tier))

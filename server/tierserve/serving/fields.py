@@ -13,7 +13,7 @@ from tierserve.serving import limits
 Item = TypeVar("Item")
 
 FAIL_FAST = Field(fail_fast=True)  # or a list of a million bad items would make a million errors
-QUOTED_LENGTH = 64  # of a caller's own word, in an error or a notice
+QUOTED_LENGTH = 64  # the most of a caller's text that an error or a warning quotes
 
 # Names for one thing that are too far apart in spelling for one to suggest another.
 SYNONYMS = (
@@ -33,7 +33,7 @@ def _one_or_many(value: object) -> str:
 
 Name = Annotated[str, Field(max_length=limits.MAX_NAME_LENGTH)]
 Ids = Annotated[list[int], FAIL_FAST]
-# The member is picked by the value's shape, so that an error speaks of that member alone.
+# The member is picked by the value's shape, so that an error describes only that member.
 ONE_OR_MANY = Discriminator(_one_or_many)
 TextOr = Annotated[
     Annotated[str, Tag("<one>")] | Annotated[list[Item], FAIL_FAST, Field(max_length=limits.MAX_PARTS), Tag("<many>")],
@@ -74,11 +74,11 @@ class UnknownField(NamedTuple):
 class Fields(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False, defer_build=True)
 
-    # Fields of the protocol that would change the answer, with the values at which they would not. A subclass
+    # Fields of the protocol that we refuse, each with the harmless values that are accepted anyway. A subclass
     # takes one off the list by declaring it.
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     advice: ClassVar[Mapping[str, str]] = {}  # for some of those, what to do instead
-    # Fields of the protocol that cannot change the answer, so nobody needs to hear that they were not read.
+    # Fields of the protocol that cannot change the answer, so they are not reported as unknown.
     silently_ignored: ClassVar[frozenset[str]] = frozenset()
 
     @classmethod

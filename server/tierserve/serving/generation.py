@@ -24,7 +24,7 @@ class Generation:
 
     @property
     def tier(self) -> str:
-        """The lowest that any answer is on."""
+        """The lowest tier that any answer is on."""
         return self.tier_names[min(answer.tier for answer in self.answers)]
 
     @property

@@ -1,4 +1,4 @@
-"""From a request to the engine's requests. All that can be refused without the engine is refused here."""
+"""Turns a `GenerationRequest` into the engine's requests. Every check that needs no engine is made here."""
 
 import itertools
 import logging

@@ -1,4 +1,4 @@
-"""From a request's input to the prompts that the model reads, with the way to read their answers."""
+"""Turns a request's input into tokenized prompts, each with the grammar and the end markers of its answer."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from tierserve.text.system import SystemMessages
 class PreparedPrompt(NamedTuple):
     prompt: Prompt
     grammar: str | None
-    end_ids: Sequence[int]  # these and `end_strings` end the answer, unless the request ignores its end
+    end_ids: Sequence[int]  # these and `end_strings` end the answer, unless `ignore_eos` is set
     end_strings: Sequence[str] = ()
     reply: ReplyConfig | None = None  # in a conversation
 
@@ -49,7 +49,7 @@ class Prompter:
     def encode(
         self, chat: Conversation, *, special: bool = False, context: int | None = None, truncate: bool = False
     ) -> Prompt:
-        """The whole conversation. With a `context`, one that is far longer is refused, or with `truncate` cut."""
+        """Tokenizes a conversation. If it is far longer than `context`, it is refused, or with `truncate` cut."""
         turns = self._system.fitted([message.turn() for message in chat.messages])
         arranged = self._replies.conversation(turns, _wishes(chat), chat.chat_template_kwargs)
         return self._encoder.prompt(

@@ -12,7 +12,7 @@ class GenerationRequest:
     input: Conversation | Sequence[str | list[int]]  # or prompts to continue, as text or ids
     options: Options
     max_tokens: int | None = None
-    soft_max_tokens: int | None = None  # in place of `max_tokens`: a limit that gives way to the room that is left
+    soft_max_tokens: int | None = None  # like `max_tokens`, but lowered to fit the context instead of refused
     n: int = 1
     suffix: str = ""  # the text after the answer, for a model that fills in the middle
     add_special_tokens: bool | None = None  # by default to a prompt, and not to a conversation
@@ -22,7 +22,7 @@ class GenerationRequest:
 
     @property
     def has_grammar(self) -> bool:
-        """If so, planning it may take a second."""
+        """Whether a grammar constrains the answer. Compiling one may take a second."""
         if self.options.answer_format():
             return True
         if not isinstance(self.input, Conversation):

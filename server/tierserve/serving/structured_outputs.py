@@ -109,7 +109,7 @@ class StructuredOutputOptions(Fields):
         return first
 
     def formats(self) -> Iterator[AnswerFormat]:
-        """A protocol with a field of its own for this adds to them."""
+        """Every format that the request gives. A protocol that has a field of its own for this overrides it."""
         if self.response_format:
             yield from self.response_format.formats("response_format")
         if self.structured_outputs:

@@ -21,7 +21,7 @@ class TierRange(NamedTuple):
 
 @dataclass(frozen=True)
 class ServedModel:
-    """What the model is called, and what it gives to a request that asks for nothing."""
+    """The served name, and the tier and budget of a request that names neither."""
 
     lineup: Lineup
     name: str

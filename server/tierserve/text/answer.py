@@ -12,13 +12,16 @@ from tierserve.text.tools.calls import ToolCall
 
 
 class Answer:
-    """The lists have an entry for each token and only grow, so a reader keeps just an index. They are columns
+    """The output of one choice so far.
+
+    The lists have an entry for each token and only grow, so a reader keeps just an index. They are parallel lists
     because an object for each token would keep the garbage collector busy.
 
-    A token's text is what it released, which may lag behind it. `tail` is what was still held at the end.
+    `texts` has the text that became safe to send with each token. Part of a character, or a possible start of a stop
+    string, is held for a later token. `tail` is what was still held at the end.
 
-    With a parser, those hold neither reasoning nor calls, and stop strings see neither. `pieces` then has the whole
-    answer in order, its text included. It is None without a parser.
+    With a parser, `texts` and `tail` leave out reasoning and tool calls, and stop strings do not match in those.
+    `pieces` then has the whole answer in order, its text included. It is None without a parser.
     """
 
     def __init__(
@@ -32,8 +35,8 @@ class Answer:
     ) -> None:
         self.request = request
         self.prompt = prompt
-        self.tier = request.max_tier  # where it was last seen
-        self.predicted = 0.0
+        self.tier = request.max_tier  # the latest that the engine reported
+        self.predicted = 0.0  # seconds from arrival to the end, as forecast at admission
         self.prefill: Prefill | None = None
         self.ids: list[int] = []
         self.tiers: list[int] = []
@@ -43,23 +46,23 @@ class Answer:
         self.tail = ""
         self.pieces: list[Piece] | None = [] if parser else None
         self.piece_ends: list[int] = []  # with a parser, how many pieces there were after each token
-        self.reasoning_tokens = 0  # with the markers
+        self.reasoning_tokens = 0  # including the markers around the reasoning
         self.thinking_cut: CutReason | None = None  # why the engine closed the thinking, if it did
         self.end: EndReason | None = None
-        self.failure = ""  # the engine's words, if it ended in an error
+        self.failure = ""  # the engine's message, if it ended in an error
         self.time_to_first_token = 0.0  # seconds from arrival
         self.elapsed = 0.0
         self._spellings = spellings
         self._decoder = Utf8Decoder()
         self._stops = stops
         self._parser = parser
-        self._drops_space = drops_space  # the one with which SentencePiece marks the first word
+        self._drops_space = drops_space  # the leading space with which SentencePiece marks the first word
 
     def begin(self, prefill: Prefill) -> None:
         self.prefill, self.tier = prefill, prefill.tier
 
     def add(self, token: Token, now: float) -> bool:
-        """Returns whether the token completed a stop string, of which the engine knows nothing."""
+        """Returns whether the token completed a stop string. The engine does not check those, so abort it then."""
         spelling = b"" if token.id in self.request.stop_ids else self._spellings[token.id]
         if not self.ids:
             self.time_to_first_token = now - self.request.arrival

@@ -29,7 +29,7 @@ PLAIN_TEMPLATE = (
 )
 PLAIN_STOP = "\nUser:"  # a base model would go on to write the other side's turn
 THINKING_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]")
-# Put after a message that is to be continued. The space shows whether the template trims.
+# Appended to a message that is to be continued, to find its end in the output. The space shows if the template trims.
 _END_MARK = "7306514928837461 "
 _OVER_LIMIT = "goes over its limit of time, memory or output"
 _ALWAYS_OVER_LIMIT = (
@@ -46,7 +46,7 @@ class ChatTemplate:
         self.stops = [] if vocabulary.chat_template else [PLAIN_STOP]
         self._tokens = {"bos_token": vocabulary.bos_token or "", "eos_token": vocabulary.eos_token or ""}
         self._tokens |= vocabulary.other_tokens
-        # Tried now, so that a template that never ends costs no request anything. Completions need no template.
+        # A template that never ends is found now, so that no request waits for it. Completions still work without it.
         self._over_limit = set[str]()
         for source in filter(None, (vocabulary.chat_template, vocabulary.tool_template)):
             self._try_out(source)
@@ -95,7 +95,7 @@ class ChatTemplate:
         except OverLimit:
             log.warning(_ALWAYS_OVER_LIMIT)
             self._over_limit.add(source)
-        except TemplateError:  # it may yet take other messages
+        except TemplateError:  # it may still accept other messages
             pass
 
 
@@ -154,7 +154,8 @@ class ChatEncoder:
         ids = usual_ids if text == usual else encode(text)
         if not self._literal.has_only_template_tokens(ids, end(text), end(masked)):
             ids = self._literal.encode(end(text), end(masked), special=add_special_tokens)
-        # A template that looks for brackets in a message may have gone another way. That stands if it forged nothing.
+        # Masking can change the output of a template that looks for brackets in a message. The unmasked output is
+        # kept if it has the same control tokens, since the messages have then added none.
         if text != usual and self._literal.control_ids(ids) == self._literal.control_ids(usual_ids):
             return Prompt(usual_ids, usual)
         return Prompt(ids, text)
@@ -165,7 +166,7 @@ def _turn(message: Mapping[str, Any]) -> dict[str, Any]:
     turn = {key: value for key, value in message.items() if value is not None and (value or key != "tool_calls")}
     turn.setdefault("content", "")
     if "reasoning_content" in turn:
-        turn.setdefault("thinking", turn["reasoning_content"])  # its name in some templates
+        turn.setdefault("thinking", turn["reasoning_content"])  # some templates use this name
     return turn
 
 

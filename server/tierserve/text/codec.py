@@ -1,4 +1,4 @@
-"""Between text and token ids."""
+"""Encodes text as token ids, and decodes them."""
 
 from collections.abc import Sequence
 

@@ -1,6 +1,7 @@
 """Control tokens, and how to encode a text in which some of their spellings are only text.
 
-Such a text comes with a *masked* copy of the same length, in which the spellings that are only text are broken.
+Such a text comes with a *masked* copy of the same length, in which each spelling that is only text has a character
+replaced (see masking.py).
 """
 
 import re
@@ -43,7 +44,7 @@ class LiteralEncoder:
         return list(filter(self._spellings.__contains__, ids))
 
     def has_only_template_tokens(self, ids: list[int], text: str, masked: str) -> bool:
-        """Whether the tokenizer's own `ids` for the text can stand, as they do for nearly every prompt."""
+        """Whether every control token in `ids` is one that the template wrote, as in nearly every prompt."""
         counts = ((self._spellings[id], count) for id, count in Counter(self.control_ids(ids)).items())
         return all(count == masked.count(spelling) == text.count(spelling) for spelling, count in counts)
 

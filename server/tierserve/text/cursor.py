@@ -13,13 +13,13 @@ _STRUCTURE = re.compile(r"[^\s0-9a-zE,:.+-]")  # a bracket, a quote, or what JSO
 
 
 class Cursor:
-    """`text` is what has not been given out, and `at` is how far it has been read. Setting `at` goes back."""
+    """`text` is the buffer that has not been consumed, and `at` is the position in it. Lower `at` to backtrack."""
 
     def __init__(self) -> None:
         self.text, self.at, self.ended = "", 0, False
 
     def take(self) -> str:
-        """Gives out what has been read."""
+        """Consumes and returns the text before the position."""
         taken, self.text, self.at = self.text[: self.at], self.text[self.at :], 0
         return taken
 
@@ -45,7 +45,7 @@ class Cursor:
         return found
 
     def until(self, marker: str, give: Callable[[str], None]) -> Resumable[bool]:
-        """Gives out the text before the marker, but for the white space that ends it. Says if the marker came."""
+        """Passes `give` the text before the marker, less its trailing white space. Returns whether the marker came."""
         while (end := self.text.find(marker, self.at) if marker else -1) < 0 and not self.ended:
             self.at = max(self.at, len(self.text[: self._partial(marker)].rstrip()) if marker else len(self.text))
             give(self.take())
@@ -55,7 +55,7 @@ class Cursor:
         return end >= 0
 
     def brackets(self, depth: int, give: Callable[[str], None] | None = None) -> Resumable[bool]:
-        """Reads JSON, from inside `depth` brackets or else just before one, until all are closed. Says if they were."""
+        """Reads JSON, from inside `depth` brackets or else just before one, until all close. Returns if they did."""
         in_string = False
         while True:
             match = (_IN_STRING if in_string else _STRUCTURE).search(self.text, self.at)
@@ -78,7 +78,7 @@ class Cursor:
                 return True
 
     def _partial(self, marker: str) -> int:
-        """Where the text's end starts to look like the marker."""
+        """The index from which the text's end could be the start of the marker, or else the text's length."""
         start = max(len(self.text) - len(marker), 0)
         while (start := self.text.find(marker[0], start)) >= 0:
             if marker.startswith(self.text[start:]):

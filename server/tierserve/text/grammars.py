@@ -1,4 +1,4 @@
-"""From the form that a request wants for its answer to a grammar that the engine can be trusted with."""
+"""Turns a request's answer format into a grammar, and checks that the engine can compile it quickly."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from tierserve.text.json_schema import schema_grammar
 from tierserve.text.sandbox import OverLimit, Sandbox, resource_limits
 
 Operation = Callable[[Any, Grammars], str]  # what a job does with each of its items
-JobResult = list[str] | str  # what the step gave for each, or else what is wrong with one
+JobResult = list[str] | str  # the operation's result for each item, or else an error message
 
 MAX_SCHEMA_BYTES = 128 * 1024
 MAX_COMPILE_SECONDS = 0.25  # of CPU time; the engine compiles it again between two steps
@@ -61,8 +61,8 @@ class SlowGrammar(GrammarError):
 class GrammarCompiler:
     """Tries each new grammar out in a sandbox, so that a bad or slow one never reaches the engine.
 
-    Any number of threads may call it. Each job first gets a short turn at once, which is enough for nearly all. Those
-    that need more then go one at a time, so a flood of slow schemas holds up neither the quick ones nor the engine.
+    Any number of threads may call it. Each job is first tried at once with a short time limit, which nearly all meet.
+    The rest then run one at a time, so a flood of slow schemas holds up neither the quick ones nor the engine.
     """
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
@@ -84,7 +84,7 @@ class GrammarCompiler:
         self._run(_check, ((grammar, subject),), MAX_COMPILE_SECONDS, subject, param)
 
     def check_each(self, subjects: Mapping[str, str], param: str) -> None:
-        """Raises for the first bad one of these grammars, each given with its subject, if it is found in time."""
+        """Raises for the first bad grammar, if one is found in time. `subjects` maps each to its name in errors."""
         with suppress(SlowGrammar):
             self._run(_check, tuple(subjects.items()), MAX_JOB_SECONDS, "", param)
 
@@ -180,7 +180,7 @@ def literal(text: str) -> str:
 
 
 def check_size(value: object, subject: str, param: str) -> str:
-    """Gives the value as text."""
+    """Refuses a value that is over the limit of size, and returns it as text."""
     try:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         size = len(text.encode())

@@ -18,7 +18,7 @@ _FORMATS = (
     _Format(_PREFIX_FIRST, ("<\uff5cfim▁begin\uff5c>", "<\uff5cfim▁hole\uff5c>", "<\uff5cfim▁end\uff5c>")),  # DeepSeek
     _Format("{0}{suffix}{1}{prefix}", ("[SUFFIX]", "[PREFIX]")),  # Codestral
 )
-# A chat model's end token is the end of a turn, but it learnt to end a middle as it would a file or a document.
+# A chat model's end token is the end of a turn, but it was trained to end an infill with one of these.
 _ENDS = (
     *("<|endoftext|>", "<\uff5cend▁of▁sentence\uff5c>", "<eos>"),
     *("<file_sep>", "<|file_sep|>", "<|file_separator|>", "<repo_name>", "<|repo_name|>", "<fim_pad>", "<|fim_pad|>"),

@@ -18,14 +18,14 @@ Compile = Callable[[str], Template]
 
 COMPILE_SECONDS = 1.0
 MAX_RENDER_SECONDS = 10.0
-# What a render may take: so much, and so much more for each character of its variables.
+# The limits on one render: a base amount, and an amount for each character of its variables.
 RENDER_SECONDS = 0.1, 1e-5
 RENDER_MEMORY = 64 * 2**20, 32
 RENDER_OUTPUT = 2**17, 16
 
 
 def render_template(source: str, variables: Mapping[str, Any], now: datetime) -> str:
-    """A checkpoint's template is a stranger's code. Jinja's sandbox keeps it from Python, and ours bounds its work.
+    """A checkpoint's template is untrusted code. Jinja's sandbox keeps it from Python, and ours bounds its work.
 
     Raises OverLimit, or TemplateError for whatever else goes wrong in the template.
     """

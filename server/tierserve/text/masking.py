@@ -1,7 +1,8 @@
-"""Follows a request's own text through a chat template, which may trim, split, join or quote it.
+"""Tells a request's text from the template's own in a rendered prompt, so that no message can forge a control token.
 
 The first and last characters of control tokens, in practice brackets, are swapped for stand-ins wherever the request
-has them. Whatever the template then does, a control token that is whole in its output is the template's own.
+has them. However the template then trims, splits, joins or quotes that text, a control token that is whole in its
+output is the template's own.
 """
 
 import json
@@ -22,7 +23,7 @@ class Masked(str):
 
 
 class MaskFactory:
-    """For one vocabulary: which characters to hide."""
+    """Knows which characters to hide for one vocabulary, and makes a `Mask` for each prompt."""
 
     def __init__(self, spellings: Collection[str], assistant_tags: Collection[str]) -> None:
         self._brackets = {end for spelling in spellings for end in (spelling[0], spelling[-1]) if _is_punctuation(end)}
@@ -56,7 +57,7 @@ class Mask:
         return list(map(self.hide, value)) if isinstance(value, list | tuple) else value
 
     def hide_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
-        """An assistant keeps the tags that the model itself writes inside a turn."""
+        """In an assistant's message, the tags that the model itself writes, such as `<think>`, stay unmasked."""
         masked: dict[str, Any] = self.hide(message)
         if message.get("role") == "assistant" and isinstance(message.get("content"), str):
             parts = self._tags.split(message["content"])
@@ -65,7 +66,7 @@ class Mask:
         return masked
 
     def reveal(self, rendered: str) -> tuple[str, str]:
-        """Gives the text, and its masked copy."""
+        """Returns the text with its stand-ins swapped back, and the masked copy, which has the same length."""
         originals = {masked[0]: plain[0] for plain, masked in self._swaps.items()}
         for stand_in in originals:  # as `tojson(ensure_ascii=True)` writes it
             rendered = rendered.replace(json.dumps(stand_in)[1:-1], stand_in)

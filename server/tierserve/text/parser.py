@@ -1,4 +1,4 @@
-"""Splits an answer's text into reasoning, text and calls. The result does not depend on how the text was cut."""
+"""Splits an answer's text into reasoning, text and calls. It does not matter how the text is chunked."""
 
 import re
 
@@ -20,7 +20,7 @@ class AnswerParser:
         self._reading = self._read(thinking)
 
     def push(self, text: str) -> list[Piece]:
-        """Gives the pieces that are now certain."""
+        """Adds text, and returns the pieces that later text can no longer change."""
         self._cursor.text += text
         next(self._reading, None)
         pieces = self._pieces.copy()

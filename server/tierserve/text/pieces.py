@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Reasoning:
-    """It all comes before any other piece."""
+    """All the reasoning comes before any other piece."""
 
     text: str
 
@@ -24,7 +24,7 @@ class CallStart:
 
 @dataclass(frozen=True, slots=True)
 class Arguments:
-    """Those of a call follow its start with nothing in between, and join to a JSON object."""
+    """Part of a call's arguments. The parts directly follow their `CallStart`, and join to a JSON object."""
 
     index: int
     text: str

@@ -24,7 +24,10 @@ def check_ids(ids: list[int], vocab_size: int, param: str) -> None:
 
 
 def readable_end(text: str, codec: Codec, context: int, *, truncate: bool, param: str) -> str:
-    """As much of a text as a context could hold, so that megabytes need not be tokenized to be refused or cut."""
+    """Refuses a text that is far longer than the context, or with `truncate` returns its end.
+
+    It tokenizes only enough to know, so megabytes of text cost little. The result may still exceed the context.
+    """
     most = _readable_length(text.original if isinstance(text, Masked) else text, codec, context)
     if len(text) > most and not truncate:
         details = f"The prompt has {len(text)} characters, far more than that holds."

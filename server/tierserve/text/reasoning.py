@@ -11,7 +11,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 # The most tokens of thinking, where the template has no levels of its own.
 EFFORT_TOKENS: dict[Effort | None, int] = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
-# Cut off without a word, a model goes on reasoning in its answer, which then takes far longer than was planned.
+# Added to reasoning that is cut short. Without it, a model reasons on in its answer, which takes far longer.
 HURRY = "\n\nI am out of time, so I will give only the final answer."
 _SWITCH = re.compile(r"\benable_thinking\b|(?<=if )thinking\b|\bthinking(?= is )")
 
@@ -27,7 +27,7 @@ _STYLES = [_Style("<think>", "</think>", "\n", "\n\n"), _Style("[THINK]", "[/THI
 
 
 class ReasoningFormat:
-    """What one model does about reasoning. `encode` gives the ids of a marker."""
+    """One model's reasoning markers and template variables. `encode` gives the ids of a marker."""
 
     def __init__(self, vocabulary: Vocabulary, template: str, encode: Callable[[str], list[int]]) -> None:
         self._encode, self._switches = encode, set(_SWITCH.findall(template))

@@ -1,4 +1,4 @@
-"""Tools, reasoning and structured output for one model. A chat request goes through it like this:
+"""Tools, reasoning and structured output for one model. `serving/` takes a chat through it like this:
 
     wishes = Wishes(tools=..., choice=..., format=..., effort=...)
     messages, tools, variables = replies.conversation(messages, wishes, chat_template_kwargs)
@@ -39,12 +39,12 @@ class Wishes:
     choice: ToolChoice = field(default_factory=ToolChoice)
     format: AnswerFormat | None = None  # of an answer that makes no call
     effort: Effort | None = None  # None leaves it to the template, and "none" turns thinking off
-    thinking_tokens: int | None = None  # the most; it turns thinking on, or with 0 off
+    thinking_tokens: int | None = None  # the budget for thinking; above 0 it turns thinking on, and 0 turns it off
 
 
 @dataclass(frozen=True)
 class ReplyConfig:
-    """How the answers to one request are written and read."""
+    """How the answers to one request are constrained and parsed."""
 
     grammar: str | None  # for `Sampling.grammar`
     thinking: Thinking | None  # for `Request.thinking`
@@ -121,7 +121,7 @@ class ReplyBuilder:
         return spellings
 
     def _ids(self, markers: list[str]) -> dict[str, int]:
-        """Of those that are one token."""
+        """The ids of those markers that are one token."""
         ids = {marker: self._tokenizer.token_to_id(marker) for marker in markers}
         return {marker: id for marker, id in ids.items() if id is not None and id < len(self._codec.spellings)}
 

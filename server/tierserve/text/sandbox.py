@@ -1,8 +1,8 @@
-"""Runs a stranger's template or grammar in another process, where limits on time and memory can really stop it.
+"""Runs an untrusted template or grammar in another process, where limits on time and memory can stop it.
 
-A thread cannot be stopped inside one long call of C or Rust. So a parent process loads what the jobs need, once, and
+A thread cannot be stopped inside one long call of C or Rust. So a fork server loads what the jobs need, once, and
 forks a worker whenever none is idle, which takes about a millisecond. The kernel kills a worker whose time is up.
-This is no wall against an attacker's native code: the workers run as the server's user.
+It gives no protection against malicious native code: the workers run as the server's user.
 """
 
 import os
@@ -26,7 +26,7 @@ State = TypeVar("State")
 Result = TypeVar("Result")
 
 MAX_IDLE_WORKERS = 4
-# The parent forks, so it must have no other thread.
+# The fork server must have only one thread, since a fork copies no others.
 ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 _MEMORY_IN_USE = Path("/proc/self/statm")
 
@@ -37,7 +37,7 @@ class OverLimit(Exception):
 
 @contextmanager
 def resource_limits(seconds: float, memory: int) -> Iterator[None]:
-    """For use in a job. The seconds are CPU time, so that a busy machine refuses nothing. Only Linux bounds memory."""
+    """For use in a job. The seconds are CPU time, so other load does not count. Only Linux bounds the memory."""
     soft, hard = resource.getrlimit(resource.RLIMIT_AS)
     with suppress(OSError, ValueError):
         in_use = int(_MEMORY_IN_USE.read_bytes().split()[0]) * resource.getpagesize()

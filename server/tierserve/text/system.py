@@ -1,4 +1,4 @@
-"""Keeps the system messages that a chat template would leave out without a word.
+"""Keeps the system messages that a chat template would silently drop.
 
 Many templates read only the first, while agent frameworks send several, and add more in mid-conversation.
 """
@@ -18,7 +18,10 @@ class SystemMessages:
         self._template = template
 
     def fitted(self, messages: list[Message]) -> list[Message]:
-        """A later one stays in its place, as the user's words, so that the prefix before it stays cached."""
+        """Rewrites the messages so that the template drops none.
+
+        A later system message becomes user text where it stands, so that the prefix before it stays cached.
+        """
         if self._loses_first:
             return _as_user(messages)
         count = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
@@ -49,7 +52,7 @@ class SystemMessages:
 
 
 def _as_user(messages: list[Message]) -> list[Message]:
-    """Each joins the user's messages beside it, since some templates must alternate."""
+    """Merges each system message with the user messages beside it, since some templates need alternating roles."""
     turns = list[Message]()
     for _, group in groupby(messages, lambda message: message["role"] in ("system", "user")):
         run = list(group)

@@ -1,4 +1,4 @@
-"""The shapes of Anthropic's responses, for the OpenAPI document."""
+"""The schemas of Anthropic's responses, for the OpenAPI document."""
 
 from typing import Any, Literal
 

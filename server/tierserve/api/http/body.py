@@ -16,11 +16,11 @@ from tierserve.serving import json_size
 
 
 class BodyReader:
-    """Reads bodies, and bounds the memory of the large ones from their arrival until they are released."""
+    """Reads bodies, and bounds the total size of the heavy ones. Each counts until its request has been answered."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._held: dict[int, int] = {}  # by the identity of a request's state
+        self._held: dict[int, int] = {}  # bytes, by the `id` of each request's `scope["state"]`
 
     async def read(self, request: Request) -> bytes:
         _check_size(int(request.headers.get("content-length", 0)))
@@ -54,7 +54,7 @@ def _check_size(size: int) -> None:
 
 
 def _check_coding(headers: Headers) -> None:
-    """A few compressed kilobytes could ask for megabytes' worth of work, so no coding is taken."""
+    """Refuses a compressed body, since a few kilobytes of it could cause megabytes' worth of work."""
     if headers.get("content-encoding", "").lower() not in ("", "identity"):
         message = "The body has a Content-Encoding, which is not supported: send it uncompressed."
         raise ApiError(415, message, "unsupported_encoding", headers={"accept-encoding": "identity"})

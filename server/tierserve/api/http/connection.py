@@ -16,7 +16,7 @@ from tierserve.api.http.limits import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED
 
 # The parser cannot be stopped, so it is fed this much at a time and the limits are checked in between.
 PIECE_BYTES = 4096
-READER_CHECKS = 4  # in one timeout
+READER_CHECKS = 4  # how many times in one body timeout we check that a client reads its response
 
 
 class Connection(HttpToolsProtocol):
@@ -26,7 +26,7 @@ class Connection(HttpToolsProtocol):
         self._arriving: Literal["head", "body"] | None = None
         self._unanswered: deque[RequestResponseCycle] = deque()  # the first is running, and the rest are pipelined
         self._unparsed = bytearray()
-        self._discarding = False  # all further input
+        self._discarding = False  # whether all further input is ignored
         self._field_bytes = 0  # of a head, or of the chunk extensions or trailers since the last byte of a body
         self._upgrade_at: int | None = None  # where the parser stopped, after a head that offers an upgrade
 
@@ -39,7 +39,7 @@ class Connection(HttpToolsProtocol):
         self._deadline.cancel()
         self._reader_check.cancel()
         self._unparsed.clear()
-        for cycle in self._unanswered:  # uvicorn tells only the last
+        for cycle in self._unanswered:  # uvicorn would tell only the newest request of the disconnect
             cycle.disconnected = True
             cycle.message_event.set()
         self._unanswered.clear()
@@ -106,7 +106,7 @@ class Connection(HttpToolsProtocol):
     # Timeouts
 
     def _restart_deadline(self, arriving: Literal["head", "body"] | None) -> None:
-        """Gives the client its time for what comes next. While a request runs, its route times the body."""
+        """Starts the timeout for what the client sends next. While a request runs, `BodyReader` does the timing."""
         self._arriving = arriving
         self._deadline.cancel()
         if not self._unanswered:
@@ -122,7 +122,7 @@ class Connection(HttpToolsProtocol):
             self.transport.close()
 
     def _check_client_reads(self, unsent_before: int, idle_checks: int) -> None:
-        """Cuts off a client that takes none of its response. A plain close would wait for it to do so."""
+        """Aborts the connection if the client has stopped reading. `close` would wait for the unsent bytes to go."""
         unsent = self.transport.get_write_buffer_size()
         idle_checks = idle_checks + 1 if unsent and unsent == unsent_before else 0
         if idle_checks == READER_CHECKS:
@@ -137,7 +137,7 @@ class Connection(HttpToolsProtocol):
         self._refuse(HTTPStatus.BAD_REQUEST, msg)
 
     def _refuse(self, status: HTTPStatus, message: str) -> None:
-        """Ends the connection, and says why unless that would be taken for a part of another response."""
+        """Ends the connection. The error is sent only if the client cannot mistake it for part of another response."""
         if received := [cycle for cycle in self._unanswered if not cycle.more_body]:
             self._close_after(received[-1])
             return
@@ -147,7 +147,7 @@ class Connection(HttpToolsProtocol):
         self.transport.close()
 
     def _close_after(self, last: RequestResponseCycle) -> None:
-        """HTTP has a client send again what it had pipelined behind the last response."""
+        """Closes after this response. HTTP requires the client to send again whatever it had pipelined behind it."""
         last.keep_alive = False
         self._discarding = True
         self._unparsed.clear()
@@ -156,10 +156,11 @@ class Connection(HttpToolsProtocol):
     # `curl --http2` do.
 
     def _should_upgrade(self) -> bool:
-        """Uvicorn then starts no request, and calls the next method in place of reading a body."""
+        """If this is true, uvicorn starts no request and calls `handle_websocket_upgrade`."""
         return any(name == b"upgrade" for name, _ in self.headers)
 
     def handle_websocket_upgrade(self) -> None:
+        """Notes where the parser stopped, so that `_parse` can feed it the request again without the offer."""
         stop = sys.exception()
         assert isinstance(stop, httptools.HttpParserUpgrade)
         self._upgrade_at = stop.args[0]
@@ -170,7 +171,7 @@ class Connection(HttpToolsProtocol):
 
 
 def _adapt_to_http_1_0(cycle: RequestResponseCycle) -> None:
-    """It has neither chunks nor 100 Continue. A stream is sent as it is, and ends when the connection closes."""
+    """HTTP/1.0 has neither chunks nor 100 Continue. A stream is sent unframed, and ends when the connection closes."""
     send = cycle.send
 
     async def send_unframed(message: Any) -> None:

@@ -1,4 +1,4 @@
-"""What every request passes through: its arrival time and id, the key, and errors in its protocol's shape.
+"""Gives every request an arrival time and an id, checks its API key, and formats its errors for its protocol.
 
 It is plain ASGI, since Starlette's BaseHTTPMiddleware would hide disconnects from the routes.
 """
@@ -83,7 +83,7 @@ class RequestMiddleware:
             return
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        digests = [sha256(key.strip().encode("latin-1")).digest() for key in keys]  # of one length, whatever the keys'
+        digests = [sha256(key.strip().encode("latin-1")).digest() for key in keys]  # so that a key's length never shows
         if not sum(hmac.compare_digest(digest, known) for digest in digests for known in self._digests):
             message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
             raise ApiError(401, message, "invalid_api_key", headers={"www-authenticate": "Bearer"})

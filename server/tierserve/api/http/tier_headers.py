@@ -22,7 +22,7 @@ FIELDS = {
 
 
 def with_headers(body: Body, headers: Mapping[str, str], *, model_pins_tier: bool) -> Body:
-    """A header stands in for a field that the body leaves out."""
+    """Fills in from the headers the fields that the body leaves out."""
     if FIELDS.keys().isdisjoint(headers):
         return body
     stated = body.model_fields_set | ({"tier"} if model_pins_tier else set())

@@ -10,7 +10,7 @@ log = logging.getLogger("tierserve.api")
 
 HEADER = "x-tierserve-ignored-fields"
 MAX_NAMED = 16  # in one response
-MAX_LOGGED = 256  # in a server's life
+MAX_LOGGED = 256  # while the server runs
 
 
 class UnknownFields:

@@ -44,9 +44,9 @@ class ChatRequest(ChoicesBody, Conversation):
 
 
 class ChatWriter(ChoicesWriter[ChatRequest]):
-    """The role goes with the first token, because load generators would time a chunk of its own as a token.
+    """The role is sent with the first token, because load generators would time a chunk with only a role as a token.
 
-    Several choices each get such a chunk all the same. OpenAI's SDK needs them to begin in order, and would count
+    With several choices, each does get a role chunk first. OpenAI's SDK needs them to begin in order, and would count
     the log-probabilities of a later choice's first chunk twice.
     """
 

@@ -138,7 +138,7 @@ class ChoicesWriter(ResponseWriter, Generic[Body]):
         return self._event(tier, self._choice(index, start, stop, last))
 
     def _text_chunk(self, index: int, tier: int, text: str) -> bytes:
-        """What `_chunk` gives in the middle of a plain stream, where events differ only in their text."""
+        """A fast path for `_chunk` in the middle of a stream of text alone, where events differ only in their text."""
         if (index, tier) not in self._chunk_templates:
             before, _, after = self._event(tier, self._choice(index, 1, 1, False)).rpartition(b'""')
             self._chunk_templates[index, tier] = before, after
@@ -184,7 +184,7 @@ class ChoicesWriter(ResponseWriter, Generic[Body]):
         if not (self.body.echo and start == 0):
             return scored
         ids = answer.prompt.ids
-        # A request that is cut at its deadline may never have been read.
+        # A request that is cut at its deadline may have had no prefill.
         scores: Sequence[Score | None] = [None, *answer.prefill.scores] if answer.prefill else [None] * len(ids)
         return [*zip(ids, scores, strict=True), *scored]
 

@@ -19,7 +19,7 @@ from tierserve.text.detokenizer import Utf8Decoder
 
 
 def _prompt_tag(value: object) -> str:
-    """Picks a union's member by the value's first item, so that an error speaks of that member alone."""
+    """Picks the union's member by the value's first item, so that an error describes only that member."""
     if not isinstance(value, list):
         return "<one>"
     first = value[0] if value else None
@@ -105,7 +105,7 @@ class CompletionWriter(ChoicesWriter[CompletionRequest]):
         return text, [max(offset - added, 0) for _, offset in pieces]
 
     def _top(self, id: int, score: Score) -> dict[str, float]:
-        """Of tokens that decode to the same text, the best keeps the key."""
+        """Where several tokens decode to the same text, the likeliest one is reported."""
         top: dict[str, float] = {}
         for other, logprob in (*score.top, (id, score.logprob)):
             top.setdefault(self._codec.name(other), finite(logprob))

@@ -144,7 +144,7 @@ class ResponsesRequest(GenerationBody):
     silently_ignored = ACCOUNT_FIELDS | {
         "max_tool_calls",
         "stream_options",
-    }  # the first of the two counts only hosted tools
+    }  # max_tool_calls counts only hosted tools
 
     input: TextOr[Item]
     instructions: str | None = None

@@ -71,7 +71,7 @@ class ResponsesWriter(BlockWriter):
         return self._event(response["status"], response=response)
 
     def failure(self, error: ApiError) -> bytes:
-        """The event has an `error` object too, on which OpenAI's SDK raises."""
+        """The error event also has an `error` object, which makes OpenAI's SDK raise."""
         events, fields = [] if self.begun else self.opening(), error.fields
         details = {name: fields[name] for name in ("code", "message", "param")}
         events.append(named_event("error", sequence_number=next(self._numbers), **details, error=fields))

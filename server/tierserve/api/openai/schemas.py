@@ -1,4 +1,4 @@
-"""The shapes of OpenAI's responses, for the OpenAPI document."""
+"""The schemas of OpenAI's responses, for the OpenAPI document."""
 
 from typing import Any, Literal
 

@@ -1,1 +1,1 @@
-"""What the server says about itself: its models, tokenizer, health, metrics, log and traces."""
+"""Operating the server: routes for its health, models and tokenizer, and its metrics, log and traces."""

@@ -1,4 +1,4 @@
-"""Keeps a reader of standard output or error that has stopped from stopping the server.
+"""Keeps the server running when nothing reads its standard output or error.
 
 The descriptor itself is replaced by a pipe that is always emptied, so this covers whatever writes to it: the log,
 native libraries, and the processes that we start.
@@ -21,7 +21,7 @@ EXIT_SECONDS = 1  # for the reader to take the last lines
 
 
 class LogRelay:
-    """Passes on what is written to a descriptor. Once its reader is a backlog behind, new lines are dropped."""
+    """Passes on what is written to a descriptor. While `BACKLOG_BYTES` wait unread, new lines are dropped."""
 
     def __init__(self, descriptor: int) -> None:
         self.original = os.dup(descriptor)
@@ -42,7 +42,7 @@ class LogRelay:
         return self._overflowed + self._unwritable
 
     def _read(self) -> None:
-        with suppress(OSError):  # which is how a terminal says that it has ended
+        with suppress(OSError):  # a pseudo-terminal raises this at its end, where a pipe gives no bytes
             while data := os.read(self._source, READ_BYTES):
                 if self._bytes_in - self._bytes_out > BACKLOG_BYTES:
                     self._overflowed += data.count(b"\n")
@@ -65,12 +65,12 @@ class LogRelay:
             self._bytes_out += len(data)
 
     def _finish(self) -> None:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self._descriptor)  # which ends the pipe
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self._descriptor)  # this closes the pipe, so both threads end
         self._writer.join(EXIT_SECONDS)
 
 
 def relay_output() -> list[LogRelay]:
-    """For the rest of the process's life. A file needs no relay, since it never waits for a reader."""
+    """Relays standard output and error until the process exits. A file needs no relay, since it never blocks."""
     relays = {descriptor: LogRelay(descriptor) for descriptor in (1, 2) if _has_reader(descriptor)}
     if 2 in relays:  # a crash would end the relay before it had passed the report on
         faulthandler.enable(relays[2].original)
@@ -86,7 +86,7 @@ def _has_reader(descriptor: int) -> bool:
 
 
 def _terminal_like(terminal: int) -> tuple[int, int]:
-    """In place of a pipe, since downloads show their progress only on a terminal."""
+    """A pseudo-terminal to use in place of a pipe, since downloads show their progress only on a terminal."""
     source, sink = os.openpty()
     tty.setraw(sink)
     termios.tcsetwinsize(sink, termios.tcgetwinsize(terminal))

@@ -105,7 +105,7 @@ class Metrics:
         )
 
     def record_update(self, update: Update) -> None:
-        """All but tokens and outcomes, which count only if their answer is still open."""
+        """Records all but tokens and outcomes. The dispatcher counts those, and only for answers that are open."""
         load, report = update.load, update.report
         for gauge, running in zip(self._tier_running, load.running, strict=True):
             gauge.value = running
@@ -136,7 +136,7 @@ class Metrics:
             self._budgets[tier, result].value += 1
         if answer.prefill:
             self._queued[tier].observe(answer.prefill.started - answer.request.arrival)
-        elif answered:  # cut at its deadline in the queue, yet its usage has the prompt
+        elif answered:  # it reached its deadline in the queue, but its usage still counts the prompt
             self.record_prompt(answer)
         if answer.ids:
             self._first[tier].observe(answer.time_to_first_token)

@@ -1,4 +1,4 @@
-"""The shapes of these routes' responses, for the OpenAPI document."""
+"""The schemas of these routes' responses, for the OpenAPI document."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""The tokenizer's routes, in vLLM's shapes, which lm-evaluation-harness expects."""
+"""The tokenizer's routes, in vLLM's format, which lm-evaluation-harness expects."""
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse

@@ -5,7 +5,7 @@ import { byId, labelOf } from "./dom.js";
 const ROOT = new URL("..", import.meta.url);
 const STORED_KEY = "tierserve-api-key";
 
-// The page's field for each of the API's. A reader of the page has never seen the API's names.
+// The id of the page's input for each of the API's fields, so that an error can name it as the page does.
 const FIELDS = { max_tokens: "length", max_completion_tokens: "length", latency_budget_ms: "budget-ms", temperature: "temperature" };
 const OWN_WORDS = {
   loading: "The model is still loading.",

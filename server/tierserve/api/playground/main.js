@@ -37,7 +37,7 @@ function onServer(latest, changed) {
   if (changed || !running) fitBudget(server.tiers);
 }
 
-// The form's button starts the action, and stops it when pressed again. The action returns its closing words.
+// The form's button starts the action, and stops it when pressed again. The action returns its final status.
 function attach(form, action) {
   const [error, status] = ["[role=alert]", "[role=status]"].map((part) => form.querySelector(part));
   form.onsubmit = async (event) => {

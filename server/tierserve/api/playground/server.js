@@ -49,11 +49,11 @@ export async function connect(onServer, signal) {
   }
 }
 
-// It rests while a panel is timing the server, and does not ask again for a key that was declined.
+// Polling pauses while a panel is timing the server, and does not ask again for a key that was declined.
 export async function follow(onServer, isBusy) {
   for (;;) {
     if (!known || !(isBusy() || document.hidden)) {
-      if (trouble?.code !== "no_key") await connect(onServer).catch(() => {}); // which has shown the trouble
+      if (trouble?.code !== "no_key") await connect(onServer).catch(() => {}); // `connect` has already shown the error
     }
     await pause(POLL_MS);
   }

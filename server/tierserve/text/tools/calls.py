@@ -1,4 +1,4 @@
-"""Tools and their calls, in no protocol's spelling."""
+"""Tools and their calls, as plain types that every protocol converts to."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -43,7 +43,7 @@ class ToolCall(NamedTuple):
 
 
 def offered_tools(tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:
-    """The tools that the model is shown. It raises if they are unsound, or cannot satisfy the choice."""
+    """The tools that the model is shown. It raises if their names are invalid, or they cannot satisfy the choice."""
     names = set[str]()
     for tool in tools:
         if not _NAME.fullmatch(tool.name):

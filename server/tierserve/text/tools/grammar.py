@@ -1,4 +1,4 @@
-"""The grammar of an answer that has calls in it, in any format of the table."""
+"""The grammar of an answer that has calls in it, for any format in formats.py."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -82,7 +82,7 @@ class CallGrammars:
 
 
 def _arguments(tool: Tool) -> dict[str, Any]:
-    """The tool's schema, narrowed to an object. A function has no use for arguments that it does not name."""
+    """The tool's schema, narrowed to an object. If it lists its properties, no others are allowed."""
     schema = {"type": "object", **tool.function["parameters"]}
     if "object" not in (schema["type"] if isinstance(schema["type"], list) else [schema["type"]]):
         raise InvalidRequest(f'The schema in the tool {tool.name} must have "type": "object".', "tools")

@@ -71,7 +71,7 @@ def _checked(given: Sequence[Mapping[str, Any]]) -> list[Message]:
 
 
 def _results_in_call_order(messages: list[Message]) -> list[Message]:
-    """Results that stand together go in the order of their calls, since most templates show no ids."""
+    """Consecutive results go in the order of their calls, since most templates show no ids."""
     ordered, places, place = list[Message](), dict[str, int](), count()
     for results, group in groupby(messages, lambda message: message["role"] == "tool"):
         run = list(group)
@@ -141,7 +141,7 @@ def _parsed_arguments(arguments: str) -> object:
 
 
 def _results_as_text(messages: list[Message]) -> list[Message]:
-    """Results become the user's words, in one turn with those beside them, since some templates must alternate."""
+    """Turns results into user text, merged with adjacent user turns, since some templates need alternating roles."""
     turns, after_result = list[Message](), False
     for message in messages:
         result = message["role"] == "tool"
@@ -155,7 +155,7 @@ def _results_as_text(messages: list[Message]) -> list[Message]:
 
 
 def _add_instructions(messages: list[Message], instructions: str, template: str) -> None:
-    """Some templates refuse a system message, and some that never name it drop it."""
+    """They go in the system message, or in the first user message if the template refuses or drops that role."""
     has_system = "system" in template and "System role not supported" not in template
     user = next((message for message in messages if message["role"] == "user"), None)
     if has_system or user is None:

@@ -1,4 +1,4 @@
-"""Finds the calls in an answer's text, in any format of the table."""
+"""Finds the calls in an answer's text, for any format in formats.py."""
 
 import json
 import re
@@ -31,7 +31,7 @@ class ExpectedCalls:
 class CallReader:
     """A call is held until it is whole, so that one that does not parse can still go out as text.
 
-    With `eager`, a call that a grammar vouches for goes out as it is written.
+    With `eager`, a call that a grammar constrains is streamed as it is written.
     """
 
     def __init__(self, expected: ExpectedCalls, cursor: Cursor, emit: Callable[[Piece], None], *, eager: bool) -> None:
