@@ -152,8 +152,10 @@ class ChatEncoder:
         if hidden != (messages, variables, tools):
             text, masked = mask.reveal(render(hidden[0], hidden[1], tools=hidden[2]))
         ids = usual_ids if text == usual else encode(text)
-        if not self._literal.has_only_template_tokens(ids, end(text), end(masked)):
-            ids = self._literal.encode(end(text), end(masked), special=add_special_tokens)
+        kept = end(text)
+        kept_masked = masked[len(text) - len(kept) :]
+        if not self._literal.has_only_template_tokens(ids, kept, kept_masked):
+            ids = self._literal.encode(kept, kept_masked, special=add_special_tokens)
         # Masking can change the output of a template that looks for brackets in a message. The unmasked output is
         # kept if it has the same control tokens, since the messages have then added none.
         if text != usual and self._literal.control_ids(ids) == self._literal.control_ids(usual_ids):

@@ -16,12 +16,6 @@ from tierserve.errors import InvalidRequest
 _STAND_INS = range(0x20000, 0x2A6D7)
 
 
-class Masked(str):
-    """A masked copy. It has more tokens than its original, yet must be refused or cut only as that is."""
-
-    original: str
-
-
 class MaskFactory:
     """Knows which characters to hide for one vocabulary, and makes a `Mask` for each prompt."""
 
@@ -73,9 +67,7 @@ class Mask:
         text = rendered
         for stand_in, original in originals.items():
             text = text.replace(stand_in, original)
-        masked = Masked(rendered)
-        masked.original = text
-        return text, masked
+        return text, rendered
 
 
 def _is_punctuation(character: str) -> bool:

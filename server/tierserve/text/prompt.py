@@ -5,7 +5,6 @@ from typing import NamedTuple
 from tierserve.engine.protocol import Description
 from tierserve.errors import ContextLengthExceeded, InvalidRequest
 from tierserve.text.codec import Codec
-from tierserve.text.masking import Masked
 
 PIECE_LENGTH = 16_384  # characters; tokenizing takes about 200 bytes of memory for each token
 BYTES_PER_TOKEN = 5  # a little more than prose has, so that a prompt which fits is seldom tokenized twice
@@ -28,7 +27,7 @@ def readable_end(text: str, codec: Codec, context: int, *, truncate: bool, param
 
     It tokenizes only enough to know, so megabytes of text cost little. The result may still exceed the context.
     """
-    most = _readable_length(text.original if isinstance(text, Masked) else text, codec, context)
+    most = _readable_length(text, codec, context)
     if len(text) > most and not truncate:
         details = f"The prompt has {len(text)} characters, far more than that holds."
         raise ContextLengthExceeded(context, f"{details} Shorten it, or set truncate_prompt_tokens.", param)
