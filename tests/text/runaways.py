@@ -22,6 +22,21 @@ def spin(_):
         return sum(range(10**12))  # one call of C, which no thread or signal handler could interrupt
 
 
+def leave_little_memory():
+    hard = resource.getrlimit(resource.RLIMIT_AS)[1]
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**22, hard))
+
+
+@contextmanager
+def no_more_open_files():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
 @contextmanager
 def memory_cap(gigabytes=2):
     """Of address space, above what this process has. A guard that fails then ends a test, and not the machine."""

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
@@ -13,7 +14,15 @@ import pytest
 from tests.folders import CHATML
 from tests.serving import wait_for
 from tests.text.families import VOCAB_SIZE, speaker
-from tests.text.runaways import has_ended, memory_cap, own_pid, slow_schema, spin
+from tests.text.runaways import (
+    has_ended,
+    leave_little_memory,
+    memory_cap,
+    no_more_open_files,
+    own_pid,
+    slow_schema,
+    spin,
+)
 from tierserve.engine.grammar import GrammarError
 from tierserve.errors import InvalidRequest, TierserveError
 from tierserve.model.model import Vocabulary
@@ -177,3 +186,19 @@ def test_a_forked_process_renders_in_workers_of_its_own():
 def test_a_sandbox_that_cannot_start_does_not_blame_the_request():
     with pytest.raises(TierserveError, match="Cannot start"):
         Sandbox(sys.exit).run(bool)
+
+
+def test_running_out_of_open_files_does_not_blame_the_request():
+    sandbox = Sandbox(int)
+    with pytest.raises(OverLimit):
+        sandbox.run(spin)  # the fork server is now running, and has no idle worker
+    with pytest.raises(TierserveError, match="open files"), no_more_open_files():
+        sandbox.run(bool)
+    assert sandbox.run(own_pid)
+
+
+def test_a_job_too_large_for_a_new_worker_is_not_sent_for_ever():
+    sandbox = Sandbox(leave_little_memory)
+    with pytest.raises(OverLimit):
+        sandbox.run(partial(isinstance, bytes(2**25)))
+    assert sandbox.run(own_pid)

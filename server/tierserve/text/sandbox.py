@@ -80,26 +80,30 @@ class Sandbox(Generic[State]):
         return result
 
     def _send_to_worker(self, job: bytes) -> Connection:
-        while True:
-            try:
+        with suppress(IndexError):  # no worker is idle
+            while True:
                 worker = self._idle.pop()
-            except IndexError:
-                worker = self._new_worker()
-            with suppress(ConnectionError):  # it was killed while idle
-                worker.send_bytes(job)
-                return worker
+                with suppress(ConnectionError):  # it was killed while idle
+                    worker.send_bytes(job)
+                    return worker
+        worker = self._new_worker()
+        try:
+            worker.send_bytes(job)
+        except ConnectionError:  # it ran out of memory while reading the job, and so would the next
+            raise OverLimit from None
+        return worker
 
     def _new_worker(self) -> Connection:
         with self._starting:
-            if self._fork_server:
-                with suppress(EOFError, ConnectionError):
-                    return self._fork_server.fork()
             try:
+                if self._fork_server:
+                    with suppress(EOFError, ConnectionError):  # it has died
+                        return self._fork_server.fork()
                 self._fork_server = _ForkServer(self._load)
                 return self._fork_server.fork()
             except (EOFError, OSError) as error:
-                message = "Cannot start a process for templates and grammars: allow more memory or processes."
-                raise TierserveError(message) from error
+                advice = "allow more memory, processes or open files"
+                raise TierserveError(f"Cannot start a process for templates and grammars: {advice}.") from error
 
 
 class _ForkServer:
