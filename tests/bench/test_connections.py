@@ -114,3 +114,9 @@ def test_the_command_needs_no_other_http_library(stranger):
     script += "sys.exit(main(sys.argv[1:]))"
     subprocess.run([sys.executable, "-c", script, "bench", "--url", stranger.url, "--requests", "2"], check=True)
     assert len(stranger.bodies) > 2
+
+
+@pytest.mark.parametrize("host", ["a..b", ".a", "a" * 64])
+def test_a_malformed_host_name_is_refused_before_any_connection(host):
+    with pytest.raises(TierserveError, match="not a valid host name"):
+        Target(f"http://{host}:8000").connections()

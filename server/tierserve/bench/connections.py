@@ -39,7 +39,11 @@ class Connections:
         secure = parts.scheme == "https"
         self._host, self._port = parts.hostname or "", parts.port or (443 if secure else 80)
         self._tls = ssl.create_default_context() if secure else None
-        self._headers = b"Host: %b\r\nUser-Agent: tierserve\r\n" % parts.netloc.rpartition("@")[2].encode("idna")
+        try:
+            authority = parts.netloc.rpartition("@")[2].encode("idna")
+        except UnicodeError:
+            raise TierserveError(f"{self._host} is not a valid host name. Check --url.") from None
+        self._headers = b"Host: %b\r\nUser-Agent: tierserve\r\n" % authority
         if api_key and not api_key.isprintable():
             raise TierserveError("The API key has a line break or another control character: take it out.")
         if api_key:
