@@ -82,6 +82,6 @@ def carry_out(job: "Job", args: Namespace) -> None:
             rows = [(tier.name, f"{tier_parameters(spec, tier):,}", tier.loss) for tier in spec.tiers]
             report = f"{table(('tier', 'parameters', 'validation loss'), rows)}\n\nServe it: tierserve serve {args.out}"
             if job.origin.kind == "grown" and (spec.tiers[-1].loss or 0) > (spec.tiers[-2].loss or 0):
-                report += "\nThe new tier, which is the default, is no better than the one below it: give it more data."
+                report += "\nThe new tier, which is the default, is worse than the one below it: give it more data."
         if world.rank == 0:
             print(report)
