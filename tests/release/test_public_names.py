@@ -9,6 +9,14 @@ from tests.serving import serving
 pytestmark = pytest.mark.timeout(300)
 
 
+# Each of these is now declared otherwise, and a command that worked still gives the same files.
+LOOSENED = [
+    "tierserve-train export --dtype is bfloat16 by default",  # filled in later, so that a bare upload can refuse it
+    "tierserve-train export needs --out, an argument",  # not for a bare upload
+    "tierserve-train sweep --jobs is 1 by default",  # still so on a CPU, and one for each GPU
+]
+
+
 def lost(name, lines):
     return sorted(set((STORED / f"{name}.txt").read_text().splitlines()) - set(lines))
 
@@ -18,7 +26,7 @@ def test_names_and_signatures():
 
 
 def test_commands_flags_and_variables():
-    assert lost("commands", surface.commands()) == []
+    assert lost("commands", surface.commands()) == LOOSENED
 
 
 def test_routes_fields_and_metrics():

@@ -41,7 +41,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.bodies = (*openai.BODIES, *anthropic.BODIES, *tokenizer_routes.BODIES)
     for routes in (openai, anthropic, status_routes, tokenizer_routes, pages):
         app.include_router(routes.router)
-    app.add_middleware(RequestMiddleware, service)
+    app.add_middleware(RequestMiddleware, service=service)
     if origins := service.settings.cors_origins:  # before the key is checked, since a preflight carries none
         app.add_middleware(
             CORSMiddleware, origins, allow_methods=METHODS, allow_headers=["*"], expose_headers=EXPOSED_HEADERS

@@ -41,7 +41,7 @@ def run(args: Namespace) -> None:
     if missing := [folder for folder in args.include_path if not folder.is_dir()]:
         raise TierserveError(f"There is no folder {missing[0]}: give --include-path a folder of task files.")
     if not find_spec("lm_eval"):
-        raise TierserveError("This needs lm-evaluation-harness: pip install 'lm_eval>=0.4.13'.")
+        raise TierserveError("This needs lm-evaluation-harness: install tierserve with its `tasks` extra.")
     from tierserve_train.config import System
     from tierserve_train.learning.world import World
     from tierserve_train.runs.trained import open_trained

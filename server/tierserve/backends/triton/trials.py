@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from typing import Any
+
 import numpy as np
 
 from tierserve.backends.base import Setup
@@ -51,5 +53,6 @@ def batches_of(spec: Spec, setup: Setup, steps: Sequence[Sequence[tuple[int, int
         outputs = np.arange(rows) if rows <= setup.max_outputs else lengths.cumsum() - 1
         tokens, carried = generator.integers(setup.sampled_ids, size=rows), np.full(rows, -1)
         arrays = tiers, starts, lengths, pages[:runs], tokens, carried, outputs, tiers.repeat(lengths)[outputs]
-        batches.append(Batch(*(array.astype(np.int32) for array in arrays)))
+        fields: list[Any] = [array.astype(np.int32) for array in arrays]
+        batches.append(Batch(*fields))
     return batches
