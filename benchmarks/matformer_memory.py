@@ -20,11 +20,11 @@ from tierserve.bench.wire import Target
 from tierserve.bench.workload import Call
 from tierserve.model.config import parse_spec
 from tierserve.model.describe import describe
-from tierserve.model.export import write_tensors
+from tierserve.model.formats.export import write_tensors
+from tierserve.model.formats.released import released_sources
 from tierserve.model.layout import Shape
 from tierserve.model.model import LazyWeights, Model
 from tierserve.model.presets import PRESETS
-from tierserve.model.released import released_sources
 from tierserve.model.synthetic import random_model
 
 KV_CACHE_MB = 512

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from tierserve.model.architectures import find_adapter
-from tierserve.model.checkpoint import locate
-from tierserve.model.export import write_tensors
+from tierserve.model.formats.checkpoint import locate
+from tierserve.model.formats.export import write_tensors
 from tierserve.model.model import LazyWeights
 from tierserve.model.synthetic import random_model
 

@@ -7,7 +7,7 @@ import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from tierserve.errors import ModelError
-from tierserve.model import hub
+from tierserve.model.formats import hub
 
 CORPUS = ["the café in 東京 serves the tea, and the user asks the assistant: what's 12 + 345?\n\nsystem  think"] * 2
 TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

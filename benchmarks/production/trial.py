@@ -21,8 +21,8 @@ from tierserve.bench.load import saturate
 from tierserve.bench.result import Result
 from tierserve.bench.wire import Target
 from tierserve.bench.workload import Call
-from tierserve.model.export import write_model
 from tierserve.model.extract import extract
+from tierserve.model.formats.export import write_model
 from tierserve.model.source import open_model
 
 # The bundled supernet is so quick that the HTTP side is what strains. With this one it is the engine.

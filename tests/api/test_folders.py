@@ -8,7 +8,7 @@ from tests.folders import gemma, llama, qwen, write_json
 from tests.ladders import write_llama
 from tierserve import LLM
 from tierserve.errors import InvalidRequest
-from tierserve.model.vocabulary import read_vocabulary
+from tierserve.model.tokenization.vocabulary import read_vocabulary
 
 HELLO = [{"role": "user", "content": "the tea"}]
 

@@ -8,7 +8,7 @@ from tests.engine.driving import Transcript, make_engine, move, request
 from tests.serving import SHELL
 from tests.text.runaways import slow_schema
 from tierserve.engine.grammar import GrammarError, Grammars
-from tierserve.model.vocabulary import read_vocabulary
+from tierserve.model.tokenization.vocabulary import read_vocabulary
 from tierserve.scheduling.budget import Budget
 from tierserve.scheduling.messages import Sampling
 from tierserve.text import grammars

@@ -7,9 +7,9 @@ from llguidance import LLMatcher, LLTokenizer
 
 from tests.folders import FOLDERS
 from tierserve.engine.grammar import Constraint, GrammarError, Grammars
-from tierserve.model.spellings import spellings
 from tierserve.model.synthetic import stand_in_vocabulary
-from tierserve.model.vocabulary import read_vocabulary
+from tierserve.model.tokenization.spellings import spellings
+from tierserve.model.tokenization.vocabulary import read_vocabulary
 
 PROPERTIES = {
     "the tea": {"enum": ["café", "東京"]},

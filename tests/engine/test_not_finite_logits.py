@@ -10,7 +10,7 @@ from tests.engine.driving import make_engine, request
 from tierserve.backends.sampling import NOT_FINITE, sample
 from tierserve.engine.logit_processing import Editor
 from tierserve.engine.scoring import Scoring
-from tierserve.model.vocabulary import read_vocabulary
+from tierserve.model.tokenization.vocabulary import read_vocabulary
 from tierserve.scheduling.messages import Sampling
 from tierserve.scheduling.step import Results
 

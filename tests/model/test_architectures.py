@@ -17,8 +17,8 @@ from tierserve.backends.native.backend import NativeBackend
 from tierserve.errors import ModelError
 from tierserve.model import architectures
 from tierserve.model.architectures import adapters, hub_spec
-from tierserve.model.export import write_model
 from tierserve.model.extract import extract
+from tierserve.model.formats.export import write_model
 from tierserve.model.layout import tier_parameters
 from tierserve.model.source import open_model
 

@@ -8,8 +8,8 @@ from tests.backends.contract import CASES, GOLDEN
 from tests.model.support import VARIANTS, noisy_model, served_logits
 from tierserve.cli import extract as command
 from tierserve.errors import TierserveError
-from tierserve.model.export import write_model
 from tierserve.model.extract import extract
+from tierserve.model.formats.export import write_model
 from tierserve.model.layout import tier_parameters
 from tierserve.model.source import open_model
 

@@ -2,10 +2,10 @@ import pytest
 
 from tests.folders import qwen, write_json
 from tests.ladders import TOKENIZER, write_llama
-from tierserve.model.export import write_model
+from tierserve.model.formats.export import write_model
 from tierserve.model.rungs import open_ladder
 from tierserve.model.source import open_model
-from tierserve.model.vocabulary import read_vocabulary
+from tierserve.model.tokenization.vocabulary import read_vocabulary
 
 LLAMA = {"width": 32, "heads": 2, "kv_heads": 1, "head_dim": 16}
 QWEN = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1}

@@ -16,7 +16,7 @@ from tests.ladders import write_llama
 from tests.model.support import SMALL
 from tierserve.errors import ModelError
 from tierserve.model.config import parse_spec
-from tierserve.model.export import write_model
+from tierserve.model.formats.export import write_model
 from tierserve.model.rungs import open_ladder, outline_ladder
 from tierserve.model.source import PAPER_TOKENIZER, open_model, open_vocabulary
 from tierserve.model.synthetic import random_model, stand_in_vocabulary

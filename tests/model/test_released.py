@@ -5,8 +5,8 @@ import pytest
 from tests.model.support import copy_golden, edit_json
 from tierserve.errors import ModelError
 from tierserve.model.config import parse_spec
+from tierserve.model.formats.released import released_sources, released_spec
 from tierserve.model.presets import PRESETS
-from tierserve.model.released import released_sources, released_spec
 from tierserve.model.source import open_model
 
 

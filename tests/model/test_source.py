@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tests.backends.contract import GOLDEN
 from tests.model.support import copy_golden, edit_json
 from tierserve.errors import ModelError
-from tierserve.model.export import write_model
+from tierserve.model.formats.export import write_model
 from tierserve.model.source import open_model
 
 

@@ -7,11 +7,11 @@ from tests.folders import gemma, qwen_without_tokenizer_json, write_json
 from tests.ladders import write_llama
 from tests.model.support import copy_golden
 from tierserve.errors import ModelError
-from tierserve.model.export import write_model
+from tierserve.model.formats.export import write_model
 from tierserve.model.rungs import open_ladder
 from tierserve.model.source import open_model
 from tierserve.model.synthetic import stand_in_vocabulary
-from tierserve.model.vocabulary import read_vocabulary
+from tierserve.model.tokenization.vocabulary import read_vocabulary
 
 
 @pytest.fixture

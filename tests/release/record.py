@@ -17,7 +17,6 @@ from tests.deploy.chart import CHART, EVERYTHING
 from tests.serving import serving
 from tierserve.backends.torch_backend import TorchBackend
 from tierserve.model.config import parse_spec
-from tierserve.model.export import write_model
 from tierserve.model.source import open_model
 from tierserve.model.synthetic import random_model
 
@@ -49,6 +48,8 @@ def behaviour(folder):
 
 
 def record_models():
+    from tierserve.model.export import write_model  # where the release has it
+
     torch.manual_seed(0)
     models = STORED / "models"
     for name, config in SPECS.items():

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from tests.folders import FOLDERS
-from tierserve.model.vocabulary import read_vocabulary
+from tierserve.model.tokenization.vocabulary import read_vocabulary
 from tierserve.text.chat import ChatEncoder, ChatTemplate
 from tierserve.text.codec import Codec
 from tierserve.text.control import control_tokens

@@ -3,7 +3,7 @@ import pytest
 from tests.folders import byte_level, llama, sentence_piece
 from tierserve.errors import InvalidRequest
 from tierserve.model.model import Vocabulary
-from tierserve.model.vocabulary import read_vocabulary
+from tierserve.model.tokenization.vocabulary import read_vocabulary
 from tierserve.text.infill import infill
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.ladders import TOKENIZER
 from tierserve.engine.grammar import GrammarError, Grammars
-from tierserve.model.vocabulary import read_vocabulary
+from tierserve.model.tokenization.vocabulary import read_vocabulary
 from tierserve.text.grammars import AnswerFormat, GrammarCompiler
 
 BYTES = read_vocabulary(TOKENIZER)

@@ -7,7 +7,7 @@ import pyarrow.ipc
 import pyarrow.parquet
 
 from tests.train.training import GOLDEN
-from tierserve.model.vocabulary import read_vocabulary
+from tierserve.model.tokenization.vocabulary import read_vocabulary
 from tierserve_train.data.preparing import Reading, prepare
 
 BYTES = read_vocabulary(GOLDEN / "shell")  # an id is a byte, and 256 ends a text

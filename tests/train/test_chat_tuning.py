@@ -16,7 +16,7 @@ from tests.train.data_files import BYTES, parquet, prepared
 from tests.train.training import GOLDEN, assert_same_weights, command, refusal
 from tierserve.errors import TierserveError
 from tierserve.model.model import Vocabulary
-from tierserve.model.vocabulary import read_vocabulary
+from tierserve.model.tokenization.vocabulary import read_vocabulary
 from tierserve.serving.conversation import Conversation
 from tierserve.serving.prompts import Prompter
 from tierserve.text.codec import Codec

@@ -8,7 +8,7 @@ import torch
 from tests.model.support import VARIANTS, noisy_model, served_logits
 from tests.train.training import GOLDEN, SHORT, command, weights
 from tierserve.model.config import parse_spec
-from tierserve.model.export import write_model
+from tierserve.model.formats.export import write_model
 from tierserve.model.source import open_model
 from tierserve.model.synthetic import random_model
 from tierserve_train import growth

@@ -9,7 +9,7 @@ import torch
 
 from tests.model.support import FAMILIES, SMALL, noisy_model
 from tests.train.training import GOLDEN, command, refusal, stories
-from tierserve.model.export import write_model
+from tierserve.model.formats.export import write_model
 from tierserve.model.module import Supernet
 from tierserve.model.source import open_model
 from tierserve_train.cli import tasks as tasks_command

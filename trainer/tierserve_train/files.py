@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tierserve.errors import TierserveError
-from tierserve.model.files import read_json
+from tierserve.model.formats.files import read_json
 
 FORMAT_VERSION = 1  # of corpus.json, run.json and checkpoint.json, and of the folders that they describe
 LOCK_FILE = ".lock"

@@ -27,8 +27,8 @@ def run(args: argparse.Namespace) -> None:
 
     import torch
 
-    from tierserve.model.export import write_model
     from tierserve.model.extract import extract
+    from tierserve.model.formats.export import write_model
     from tierserve.model.layout import tier_parameters
 
     write_model(extract(model, tier), out, getattr(torch, args.dtype))

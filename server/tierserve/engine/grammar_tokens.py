@@ -5,8 +5,8 @@ added token of that name, which its own grammar refuses.
 """
 
 from tierserve.model.model import Vocabulary
-from tierserve.model.spellings import spellings
-from tierserve.model.tokenizer import with_added_tokens
+from tierserve.model.tokenization.spellings import spellings
+from tierserve.model.tokenization.tokenizer import with_added_tokens
 
 
 class GrammarTokens:

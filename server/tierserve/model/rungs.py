@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import get_args
 
 from tierserve.errors import ModelError
-from tierserve.model import hub
-from tierserve.model.files import gguf_refusal
+from tierserve.model.formats import hub
+from tierserve.model.formats.files import gguf_refusal
 from tierserve.model.ladder import DEFAULT_DTYPE, Ladder, Rung
 from tierserve.model.lineup import DType
 from tierserve.model.model import Vocabulary

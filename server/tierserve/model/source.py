@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tierserve.errors import ModelError
-from tierserve.model import hub
-from tierserve.model.checkpoint import read_checkpoint
 from tierserve.model.config import parse_spec
-from tierserve.model.files import refuse_local_gguf
-from tierserve.model.hub_cache import has_weights
+from tierserve.model.formats import hub
+from tierserve.model.formats.checkpoint import read_checkpoint
+from tierserve.model.formats.files import refuse_local_gguf
+from tierserve.model.formats.hub_cache import has_weights
 from tierserve.model.model import LazyWeights, Model, Vocabulary
 from tierserve.model.presets import PRESETS
 from tierserve.model.spec import Spec
 from tierserve.model.synthetic import random_weights, stand_in_vocabulary
-from tierserve.model.tokenizer import TOKENIZER_FILE, tokenizer_file
-from tierserve.model.vocabulary import fit_to_table, read_vocabulary, with_defaults_of
+from tierserve.model.tokenization.tokenizer import TOKENIZER_FILE, tokenizer_file
+from tierserve.model.tokenization.vocabulary import fit_to_table, read_vocabulary, with_defaults_of
 
 BUNDLED = Path(__file__).parents[1] / "bundled"
 BUNDLED_NAME = "shell-demo"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tierserve.errors import InvalidRequest
 from tierserve.model.model import Vocabulary
-from tierserve.model.spellings import spellings
+from tierserve.model.tokenization.spellings import spellings
 
 
 class Codec:

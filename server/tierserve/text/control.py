@@ -12,7 +12,7 @@ from functools import cached_property
 from tokenizers import AddedToken, Tokenizer
 
 from tierserve.model.model import Vocabulary
-from tierserve.model.tokenizer import with_added_tokens
+from tierserve.model.tokenization.tokenizer import with_added_tokens
 
 # Many tokenizers do not mark these as special, so that they survive decoding.
 _CONTROL_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>|</?(think|tool_call|tool_response)>|<(start|end)_of_turn>")

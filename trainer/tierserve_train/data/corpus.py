@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierserve.model.model import Vocabulary
-from tierserve.model.vocabulary import vocabulary_files
+from tierserve.model.tokenization.vocabulary import vocabulary_files
 
 Ids = NDArray[np.int64]
 Row = tuple[Ids, Ids]  # inputs and their targets, of at most the sequence length

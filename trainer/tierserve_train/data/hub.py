@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from tierserve.model.hub import LISTING_TIMEOUT, is_hub_id
+from tierserve.model.formats.hub import LISTING_TIMEOUT, is_hub_id
 from tierserve_train import files
 from tierserve_train.data.documents import READERS
 from tierserve_train.data.errors import DataError, optional

@@ -84,11 +84,6 @@ class Inputs:
                 f"{long:,} of the conversations are longer than the sequence of {seq_len:,} tokens. They are trained "
                 "in overlapping windows, so their later answers do not see how they began."
             )
-        if chats_of(train) and (early := recipe.early_seq_len or seq_len) < seq_len:
-            self._say_once(
-                f"Until the decay, data.early_seq_len cuts conversations every {early} tokens, which parts some "
-                f"answers from their prompts. --set data.early_seq_len={seq_len} keeps them whole."
-            )
         return train, valid
 
     def _say_once(self, note: str) -> None:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from tierserve.model.files import read_json
+from tierserve.model.formats.files import read_json
 from tierserve_train.data import hub
 from tierserve_train.data.errors import DataError
 from tierserve_train.data.shards import is_shard_source

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tierserve.model.files import read_json
+from tierserve.model.formats.files import read_json
 from tierserve.model.model import Vocabulary
-from tierserve.model.tokenizer import TOKENIZER_FILE
-from tierserve.model.vocabulary import read_vocabulary
+from tierserve.model.tokenization.tokenizer import TOKENIZER_FILE
+from tierserve.model.tokenization.vocabulary import read_vocabulary
 from tierserve_train import files
 from tierserve_train.data.conversations import ChatCorpus
 from tierserve_train.data.corpus import Ids, write_vocabulary

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tierserve.errors import TierserveError
-from tierserve.model.files import SPEC_FILE
+from tierserve.model.formats.files import SPEC_FILE
 from tierserve.model.model import Model
 from tierserve.model.source import open_checkpoint
 from tierserve_train.runs import checkpoints

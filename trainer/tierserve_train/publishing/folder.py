@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from tierserve.model.export import write_model
-from tierserve.model.files import HUB_CONFIG_FILE, read_json
-from tierserve.model.generation import GENERATION_FILE
+from tierserve.model.formats.export import write_model
+from tierserve.model.formats.files import HUB_CONFIG_FILE, read_json
 from tierserve.model.model import Model
-from tierserve.model.vocabulary import SETTINGS_FILE
+from tierserve.model.tokenization.generation import GENERATION_FILE
+from tierserve.model.tokenization.vocabulary import SETTINGS_FILE
 from tierserve_train import files
 from tierserve_train.data.corpus import write_vocabulary
 from tierserve_train.progress import say

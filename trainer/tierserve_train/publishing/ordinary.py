@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 
 from tierserve.errors import ModelError
-from tierserve.model.adapter import GLOBAL, LOCAL, SIZES
 from tierserve.model.architectures import adapters, find_adapter, hub_spec
-from tierserve.model.checkpoint import locate
-from tierserve.model.export import write_tensors
-from tierserve.model.files import WEIGHTS_FILE
+from tierserve.model.formats.adapter import GLOBAL, LOCAL, SIZES
+from tierserve.model.formats.checkpoint import locate
+from tierserve.model.formats.export import write_tensors
+from tierserve.model.formats.files import WEIGHTS_FILE
+from tierserve.model.formats.rope_settings import ORIGINAL
 from tierserve.model.model import LazyWeights, Model
-from tierserve.model.rope_settings import ORIGINAL
 from tierserve.model.spec import Rotary, Spec
 
 Config = dict[str, Any]

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from tierserve.errors import TierserveError
-from tierserve.model.files import HUB_CONFIG_FILE, INDEX_FILE, SPEC_FILE, WEIGHTS_FILE
-from tierserve.model.vocabulary import VOCABULARY_FILES
+from tierserve.model.formats.files import HUB_CONFIG_FILE, INDEX_FILE, SPEC_FILE, WEIGHTS_FILE
+from tierserve.model.tokenization.vocabulary import VOCABULARY_FILES
 from tierserve_train.publishing.folder import CARD_FILE
 from tierserve_train.publishing.supernet import CODE_FILE
 

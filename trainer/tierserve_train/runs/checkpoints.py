@@ -18,7 +18,7 @@ from tierserve.model.config import parse_spec, spec_json
 from tierserve.model.layout import tensor_shapes
 from tierserve.model.model import Model, Vocabulary
 from tierserve.model.spec import Spec
-from tierserve.model.vocabulary import read_vocabulary
+from tierserve.model.tokenization.vocabulary import read_vocabulary
 from tierserve_train import files
 from tierserve_train.config import Config, Schedule, System
 from tierserve_train.data.corpus import write_vocabulary

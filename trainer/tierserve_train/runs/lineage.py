@@ -9,8 +9,8 @@ from typing import Literal
 from safetensors import safe_open
 
 from tierserve.errors import ModelError
-from tierserve.model.export import AnnotatedModel
-from tierserve.model.files import WEIGHTS_FILE
+from tierserve.model.formats.export import AnnotatedModel
+from tierserve.model.formats.files import WEIGHTS_FILE
 from tierserve.model.model import Model
 
 KEY = "tierserve.lineage.v1"  # a later format takes another key, and reads here as not recorded

@@ -11,13 +11,14 @@ from pathlib import Path
 import torch
 
 from tierserve.errors import ModelError, TierserveError
-from tierserve.model.export import write_model
-from tierserve.model.files import SPEC_FILE
+from tierserve.model.formats.export import write_model
+from tierserve.model.formats.files import SPEC_FILE
 from tierserve.model.model import Model
 from tierserve.model.spec import Spec
 from tierserve_train import files
 from tierserve_train.config import Config, ConfigError
 from tierserve_train.data.batches import Batches
+from tierserve_train.data.opening import chats_of
 from tierserve_train.learning.flops import peak_flops, token_flops
 from tierserve_train.learning.frozen import FrozenModel
 from tierserve_train.learning.learner import Batch, Learner
@@ -147,6 +148,8 @@ class _Run:
     def _batch(self, step: int) -> Batch:
         """Until the decay, sequences may be cut into shorter ones: the same tokens, for less attention."""
         inputs, targets = self.train.for_step(step)
+        if chats_of(self.train.corpus):  # a cut would part an answer from its prompt
+            return inputs, targets
         early = self.config.data.early_seq_len if step <= self.config.schedule.decay_start else None
         length = min(self.train.seq_len, early or self.train.seq_len)
         return inputs.view(-1, length), targets.view(-1, length)

@@ -1,7 +1,6 @@
 """Made-up steps on which two back ends are compared. Nothing here needs Triton."""
 
 from collections.abc import Sequence
-
 from typing import Any
 
 import numpy as np

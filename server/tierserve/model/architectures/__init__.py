@@ -5,7 +5,7 @@ from importlib import import_module
 from pkgutil import iter_modules
 
 from tierserve.errors import ModelError
-from tierserve.model.adapter import Adapter, Config
+from tierserve.model.formats.adapter import Adapter, Config
 from tierserve.model.spec import Spec
 
 

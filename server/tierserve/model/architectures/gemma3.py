@@ -6,9 +6,9 @@ Local and global layers each have their own rotary settings. A norm follows each
 import re
 from typing import Any
 
-from tierserve.model.adapter import GLOBAL, LOCAL, Adapter, Config, activation, biases, setting, windows
 from tierserve.model.config import COUNT, POSITIVE
-from tierserve.model.rope_settings import OBJECT, rotation
+from tierserve.model.formats.adapter import GLOBAL, LOCAL, Adapter, Config, activation, biases, setting, windows
+from tierserve.model.formats.rope_settings import OBJECT, rotation
 
 
 def _settings(config: Config) -> dict[str, Any]:

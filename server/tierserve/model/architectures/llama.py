@@ -1,7 +1,7 @@
 """Llama 1 to 3.3, and the many models in their shape, such as SmolLM2."""
 
-from tierserve.model.adapter import Adapter, biases
-from tierserve.model.rope_settings import rotation
+from tierserve.model.formats.adapter import Adapter, biases
+from tierserve.model.formats.rope_settings import rotation
 
 ADAPTERS = [
     Adapter(

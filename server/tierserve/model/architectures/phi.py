@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tierserve.model.adapter import Adapter, Config, windows
-from tierserve.model.rope_settings import rope_parameters, rotation
+from tierserve.model.formats.adapter import Adapter, Config, windows
+from tierserve.model.formats.rope_settings import rope_parameters, rotation
 
 
 def _settings(config: Config) -> dict[str, Any]:

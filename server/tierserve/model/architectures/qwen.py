@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tierserve.model.adapter import Adapter, Config, biases, setting, windows
 from tierserve.model.config import NUMBER
-from tierserve.model.rope_settings import rotation
+from tierserve.model.formats.adapter import Adapter, Config, biases, setting, windows
+from tierserve.model.formats.rope_settings import rotation
 
 DEFAULTS = {
     "max_position_embeddings": 32_768,

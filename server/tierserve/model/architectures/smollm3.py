@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tierserve.model.adapter import Adapter, Config, biases, by_layer, setting, windows
 from tierserve.model.config import COUNT
-from tierserve.model.rope_settings import rotation
+from tierserve.model.formats.adapter import Adapter, Config, biases, by_layer, setting, windows
+from tierserve.model.formats.rope_settings import rotation
 
 
 def _settings(config: Config) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from tierserve.errors import ModelError
-from tierserve.model.files import read_json
+from tierserve.model.formats.files import read_json
 
 TOKENIZER_FILE = "tokenizer.json"
 VOCAB_FILE, MERGES_FILE = "vocab.json", "merges.txt"  # the older form of a byte-level tokenizer

@@ -10,9 +10,9 @@ from pathlib import Path
 from urllib.parse import quote
 
 from tierserve.errors import ModelError
-from tierserve.model.files import HUB_CONFIG_FILE, SPEC_FILE, weight_files
-from tierserve.model.tokenizer import TOKENIZER_FILES
-from tierserve.model.vocabulary import VOCABULARY_FILES
+from tierserve.model.formats.files import HUB_CONFIG_FILE, SPEC_FILE, weight_files
+from tierserve.model.tokenization.tokenizer import TOKENIZER_FILES
+from tierserve.model.tokenization.vocabulary import VOCABULARY_FILES
 
 FIRST_FILES = (SPEC_FILE, HUB_CONFIG_FILE, *TOKENIZER_FILES)  # whatever we can use has one of these
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from tierserve.errors import ModelError
 from tierserve.model.architectures import hub_spec
 from tierserve.model.config import parse_spec
-from tierserve.model.files import (
+from tierserve.model.formats.files import (
     HUB_CONFIG_FILE,
     INDEX_FILE,
     SPEC_FILE,
@@ -20,12 +20,12 @@ from tierserve.model.files import (
     refuse_gguf,
     weight_files,
 )
-from tierserve.model.hub_cache import FIRST_FILES, cached_copy, has_weights, note_whole_copy
+from tierserve.model.formats.hub_cache import FIRST_FILES, cached_copy, has_weights, note_whole_copy
+from tierserve.model.formats.released import is_released, released_spec
 from tierserve.model.layout import Shape
-from tierserve.model.released import is_released, released_spec
 from tierserve.model.spec import Spec
-from tierserve.model.tokenizer import MERGES_FILE, TOKENIZER_FILE, TOKENIZER_FILES, VOCAB_FILE
-from tierserve.model.vocabulary import VOCABULARY_FILES
+from tierserve.model.tokenization.tokenizer import MERGES_FILE, TOKENIZER_FILE, TOKENIZER_FILES, VOCAB_FILE
+from tierserve.model.tokenization.vocabulary import VOCABULARY_FILES
 
 log = logging.getLogger("tierserve.model")
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tierserve.model.files import HUB_CONFIG_FILE, read_json
+from tierserve.model.formats.files import HUB_CONFIG_FILE, read_json
 
 GENERATION_FILE = "generation_config.json"
 

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 from tierserve.errors import ModelError
 from tierserve.model.architectures import find_adapter
 from tierserve.model.config import parse_spec
-from tierserve.model.files import DTYPES, HUB_CONFIG_FILE, SPEC_FILE, StoredTensor, read_json, stored_tensors
+from tierserve.model.formats.files import DTYPES, HUB_CONFIG_FILE, SPEC_FILE, StoredTensor, read_json, stored_tensors
+from tierserve.model.formats.released import is_released, released_sources, released_spec
 from tierserve.model.layout import Shape, Sources, tensor_shapes
 from tierserve.model.model import LazyWeights
-from tierserve.model.released import is_released, released_sources, released_spec
 from tierserve.model.spec import Spec
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from math import ceil, floor, log, pi, sqrt
 from typing import Any
 
 from tierserve.errors import ModelError
-from tierserve.model.adapter import Config, setting
 from tierserve.model.config import COUNT, POSITIVE, Rule
+from tierserve.model.formats.adapter import Config, setting
 
 Keys = dict[str, Any]
 ORIGINAL = "original_max_position_embeddings"

@@ -8,10 +8,15 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from tierserve.errors import ModelError
-from tierserve.model.files import HUB_CONFIG_FILE, read_json
-from tierserve.model.generation import GENERATION_FILE, read_generation, sampling_defaults, unapplied_settings
+from tierserve.model.formats.files import HUB_CONFIG_FILE, read_json
 from tierserve.model.model import Vocabulary
-from tierserve.model.tokenizer import TOKENIZER_FILE, first_ids, read_tokenizer, tokenizer_file
+from tierserve.model.tokenization.generation import (
+    GENERATION_FILE,
+    read_generation,
+    sampling_defaults,
+    unapplied_settings,
+)
+from tierserve.model.tokenization.tokenizer import TOKENIZER_FILE, first_ids, read_tokenizer, tokenizer_file
 
 SETTINGS_FILE = "tokenizer_config.json"
 SPECIAL_TOKENS_FILE = "special_tokens_map.json"

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from tierserve.errors import ModelError
 from tierserve.model.config import spec_json
-from tierserve.model.files import DTYPES, SPEC_FILE, WEIGHTS_FILE
+from tierserve.model.formats.files import DTYPES, SPEC_FILE, WEIGHTS_FILE
 from tierserve.model.layout import Shape, tensor_shapes
 from tierserve.model.model import Model
-from tierserve.model.vocabulary import vocabulary_files
+from tierserve.model.tokenization.vocabulary import vocabulary_files
 
 
 @dataclass(frozen=True)
