@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tierserve.backends.fit import memory_limit
+from tierserve.backends.memory_budget import memory_limit
 from tierserve.backends.threads import available_threads
 
 pytestmark = pytest.mark.timeout(30)

@@ -26,7 +26,7 @@ def test_pages_lie_inside_their_own_frame_and_never_overlap(seed):
     ]
     layout = KVLayout.of(rungs, frames=rng.randint(1, 7))
     cell = layout.cell_bytes
-    for (layers, tile), paging in zip(layout.shapes, layout.pagings, strict=True):
+    for (layers, tile), paging in zip(layout.page_sizes, layout.pagings, strict=True):
         uses = Counter()
         for frame in range(layout.frames):
             for page in paging.pages([frame], len(paging.offsets)):

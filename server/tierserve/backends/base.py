@@ -20,15 +20,15 @@ class Setup:
     device: torch.device
     dtype: DType
     threads: int
-    pages: int  # the KV pool's frames, which for a lone model are its pages
-    max_rows: int  # in a step
-    max_outputs: int  # in a step; it bounds the runs too
+    pages: int  # the size of the KV pool in frames; with a single model, a frame is one page
+    max_rows: int  # the most tokens in a step
+    max_outputs: int  # the most rows of logits in a step, and also the most runs
     sampled_ids: int  # ids from here on are never sampled
-    most_tokens: int = 2**30  # that the KV pool could hold of one sequence
-    page_rows: int = 512  # the sequences that may hold pages at once
+    most_tokens: int = 2**30  # the longest sequence that the KV pool could hold
+    page_rows: int = 512  # rows of the page table: one for each sequence that holds pages
 
     def context(self, spec: Spec) -> int:
-        """The longest sequence. A rotary table for all of a model's context could take hundreds of megabytes."""
+        """The longest sequence to plan for. A rotary table for a model's whole context could take hundreds of MB."""
         return min(spec.seq_len, self.most_tokens)
 
 
@@ -44,7 +44,7 @@ class Backend(Protocol):
         """
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        """Gives a fresh tensor of one id per row of `logits`, which it leaves as they are."""
+        """Gives a fresh tensor of one id per row of `logits`, and does not change `logits`."""
 
 
 @dataclass(frozen=True)
@@ -61,5 +61,5 @@ class Backends:
 
 
 def lone_layout(spec: Spec, setup: Setup) -> KVLayout:
-    """For a back end that is built by itself. Its frames are its pages."""
+    """The KV layout of a back end that is not part of a ladder, in which each frame is one page."""
     return KVLayout.of([(spec, setup.dtype)], setup.pages)

@@ -1,4 +1,4 @@
-"""What a back end is given for one step: plain arrays, with no request in sight."""
+"""What a back end is given for one step: plain arrays, which do not refer to requests."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ Floats = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class Batch:
-    """A staircase of token rows.
+    """The tokens of one step, one to a row.
 
     A run is some consecutive tokens of one sequence, and the rows are the runs end to end. Runs
     are sorted by tier, widest first, so the rows of any range of tiers are contiguous. An output
@@ -22,14 +22,17 @@ class Batch:
     tiers: Ints  # [runs]
     starts: Ints  # [runs] the position of the run's first token; the KV before it is in the cache
     lengths: Ints  # [runs]
-    pages: Ints  # [page rows, kv_heads, blocks]; stale past a run's last position and its tier's heads
+    # The page table, [page rows, kv_heads, blocks]. Entries past a run's last position or its tier's heads are stale.
+    pages: Ints
     tokens: Ints  # [rows]
-    carried: Ints  # [rows] the output of the previous step whose sample is this row's token, or -1
+    carried: Ints  # [rows] which output of the previous step sampled this row's token, or -1 to read `tokens`
     output_rows: Ints  # [outputs]
     output_tiers: Ints  # [outputs]
     horizons: Ints | None = None  # [runs] as `Lineup.horizon` gives them; None if no sequence has passed the first
-    page_rows: Ints | None = None  # [runs] None if they have the first rows, in order
-    page_stamps: NDArray[np.int64] | None = None  # [runs] a row is as it was when it last had the same stamp
+    page_rows: Ints | None = None  # [runs] each run's row of `pages`; None if run i has row i
+    # [runs] a version number of each run's row of `pages`. A back end that has a copy of the row with the same stamp
+    # need not copy it again. With None, every run's row is copied.
+    page_stamps: NDArray[np.int64] | None = None
 
     @property
     def run_rows(self) -> Ints:
@@ -64,13 +67,13 @@ class Batch:
 
 @dataclass(frozen=True)
 class Draws:
-    """How to sample each output. `sampling.sample` defines the result."""
+    """The sampling parameters of each output. `sampling.sample` defines the result."""
 
     temperature: Floats  # 0 is greedy; anything else is at least 1e-5
     top_k: Ints  # 0 keeps all
     top_p: Floats
     min_p: Floats
-    keys: NDArray[np.uint64]  # of the noise
+    keys: NDArray[np.uint64]  # seed the Gumbel noise; see `sampling.noise_keys`
 
 
 def stairs(tiers: Ints, tier_count: int) -> Ints:
@@ -79,10 +82,10 @@ def stairs(tiers: Ints, tier_count: int) -> Ints:
 
 
 def power_of_two(count: int) -> int:
-    """The least that is no smaller than `count`."""
+    """Rounds `count` up to a power of two."""
     return 1 << (count - 1).bit_length()
 
 
 def padded_counts(most: int) -> list[int]:
-    """On a GPU padding is nearly free, since a program past the last row ends at once. So powers of two are enough."""
+    """The sizes that a GPU step is padded to. Powers of two are enough, as a program for padding ends at once."""
     return [1 << exponent for exponent in range(power_of_two(most).bit_length())]

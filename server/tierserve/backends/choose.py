@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import torch
 
-from tierserve.backends import fit
+from tierserve.backends import memory_budget
 from tierserve.backends.base import Backends, Setup
 from tierserve.backends.threads import available_threads
 from tierserve.backends.torch_backend import load_torch
@@ -46,14 +46,17 @@ def choose_device(device: str) -> str:
 def choose_setup(
     ladder: Ladder, device: str, threads: int | None, kv_cache_mb: float | None, page_rows: int = 0
 ) -> Setup:
-    """The top rung's."""
-    device, page_rows = choose_device(device), max(page_rows, MAX_OUTPUTS)  # a step has a row for each run
-    given = None if kv_cache_mb is None else fit.given_frames(ladder, kv_cache_mb)
+    """The setup of the top rung. `build_backends` derives the others' from it."""
+    device, page_rows = choose_device(device), max(page_rows, MAX_OUTPUTS)  # each run of a step needs a page row
+    given = None if kv_cache_mb is None else memory_budget.given_frames(ladder, kv_cache_mb)
     if device == "cuda":
         rows, (free, _) = GPU_ROWS, torch.cuda.mem_get_info()
-        frames = fit.gpu_frames(ladder, rows, MAX_OUTPUTS, page_rows, free, given)
+        frames = memory_budget.gpu_frames(ladder, rows, MAX_OUTPUTS, page_rows, free, given)
     else:
-        rows, frames = CPU_ROWS, fit.cpu_frames(ladder, fit.memory_limit(), fit.swap_bytes(), given)
+        rows, frames = (
+            CPU_ROWS,
+            memory_budget.cpu_frames(ladder, memory_budget.memory_limit(), memory_budget.swap_bytes(), given),
+        )
     threads, top = threads or available_threads(), ladder.rungs[-1]
     sampled_ids = _sampled_ids(ladder, -1)
     return Setup(torch.device(device), top.dtype, threads, frames, rows, MAX_OUTPUTS, sampled_ids, page_rows=page_rows)
@@ -84,7 +87,7 @@ def _loader(setup: Setup, name: str) -> Loader:
                 raise TierserveError(f"The native kernels were not built. {advice}") from error
             log.warning("The native kernels were not built, so this is the slow path (torch). %s", advice)
         else:
-            torch.set_num_threads(1)  # a second pool would fight the kernels' own for the cores
+            torch.set_num_threads(1)  # PyTorch's threads would compete with the kernels' own for the cores
             return load_native
     torch.set_num_threads(setup.threads)
     wanted = name == "triton" or (name == "auto" and setup.device.type == "cuda")

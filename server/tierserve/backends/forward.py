@@ -15,7 +15,8 @@ class Operations(Protocol[Rows]):
 
     def linear(self, x: Rows, matrix: Matrix) -> Rows: ...
 
-    def attend(self, records: Rows, attention: Attention) -> Rows: ...
+    def attend(self, records: Rows, attention: Attention) -> Rows:
+        """`records` are the queries, keys and values, laid out as `Attention` describes."""
 
     def glu(self, x: Rows, matrix: Matrix, activation: Activation) -> Rows:
         """With y = matrix @ x, gives activation(y[0::2]) * y[1::2]."""

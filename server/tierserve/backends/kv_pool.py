@@ -1,4 +1,4 @@
-"""The memory of the KV pool, which all rungs share. `model/kv_layout.py` says what lies where."""
+"""The memory of the KV pool, which all rungs share. `model/kv_layout.py` defines its layout."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ class KVPool:
 
         Where a frame holds pages end to end, the layers overlap, and only the numbers from `Paging.pages` are pages.
         """
-        (layers, tile_bytes), paging = self.layout.shapes[rung], self.layout.pagings[rung]
+        (layers, tile_bytes), paging = self.layout.page_sizes[rung], self.layout.pagings[rung]
         tile = tile_bytes // dtype.itemsize
         head_dim = tile // (2 * PAGE_TOKENS)
         return self.memory.view(dtype).as_strided(

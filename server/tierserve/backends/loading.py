@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tierserve.backends.quantize import GROUP_INPUTS, Boosted, group_mask, to_int4, to_int8
+from tierserve.backends.quantize import GROUP_INPUTS, BoostedBlock, group_mask, to_int4, to_int8
 from tierserve.model.blocks import Block
 from tierserve.model.lineup import INTEGER_DTYPES, DType
 
@@ -15,12 +15,12 @@ PIECE_VALUES = 2**21  # int4's search holds about ten float32 copies of a piece
 
 
 def float_type(dtype: DType) -> torch.dtype:
-    """Of the embedding, the KV cache and the inputs of products."""
+    """The type of the embedding, the KV cache and the inputs of products, in a model of this dtype."""
     return torch.bfloat16 if dtype in INTEGER_DTYPES else getattr(torch, dtype)
 
 
 def pieces(rows: int, values: int) -> Iterator[slice]:
-    """Cuts up the rows of a tensor that has so many values."""
+    """Cuts a tensor of `rows` rows and `values` elements into slices of rows, of about PIECE_VALUES elements each."""
     step = max(PIECE_VALUES * rows // max(values, 1), 1)
     return (slice(first, first + step) for first in range(0, rows, step))
 
@@ -31,11 +31,11 @@ def fill(target: Tensor, source: Tensor, scale: float = 1.0) -> Tensor:
     return target
 
 
-class Packed(NamedTuple):
+class PackedBlock(NamedTuple):
     """A block in int8 or int4. A weight is its level, times its scale, times its input's factor.
 
-    A level is stored without a sign, as 128 or 8 more. An int4 group takes 32 bytes even if it is short: the low
-    nibbles are its first 32 inputs, and the high ones the rest.
+    A level is the quantized integer. It is stored unsigned, with 128 added for int8 and 8 for int4. An int4 group
+    takes 32 bytes even if it is short: the low nibbles are its first 32 inputs, and the high ones the rest.
     """
 
     levels: Tensor  # [outputs, bytes] of uint8
@@ -43,7 +43,7 @@ class Packed(NamedTuple):
     factors: Tensor  # [inputs] in float32
 
     @classmethod
-    def empty(cls, block: Block, dtype: DType, sizes: list[int], device: torch.device) -> "Packed":
+    def empty(cls, block: Block, dtype: DType, sizes: list[int], device: torch.device) -> "PackedBlock":
         """`sizes` are the matrix's `group_sizes`."""
         outputs, groups = block.stop - block.start, len(group_mask(sizes, block.inputs))
         width, scales = (groups * GROUP_INPUTS // 2, groups) if dtype == "int4" else (block.inputs, 1)
@@ -54,17 +54,17 @@ class Packed(NamedTuple):
         )
 
     @property
-    def nibbles(self) -> bool:
+    def is_int4(self) -> bool:
         return self.scales.dtype == torch.bfloat16
 
-    def fill(self, boosted: Boosted, sizes: list[int]) -> "Packed":
+    def fill(self, boosted: BoostedBlock, sizes: list[int]) -> "PackedBlock":
         assert boosted.boosts is not None
         weight, boosts = boosted.weight.detach(), boosted.boosts.to(self.levels.device)
         self.factors.copy_(boosted.block.scale / boosts)
         inside = group_mask(sizes, len(boosts)).to(boosts.device)
         for rows in pieces(len(weight), weight.numel()):
             values = weight[rows].to(boosts.device).float() * boosts
-            if self.nibbles:
+            if self.is_int4:
                 levels, scales = to_int4(values, inside)
                 low, high = (levels + 8).to(torch.uint8).chunk(2, -1)
                 self.levels[rows] = (low | high << 4).flatten(1)
@@ -77,7 +77,7 @@ class Packed(NamedTuple):
     def unpack(self, rows: slice, places: Tensor) -> Tensor:
         """Some outputs' weights in float32, with the block's scale in them. `places` are its `input_places`."""
         levels, scales = self.levels[rows], self.scales[:, rows].T.float()
-        if not self.nibbles:
+        if not self.is_int4:
             return (levels.float() - 128) * scales * self.factors
         groups = levels.unflatten(1, (len(self.scales), -1))
         weights = (torch.cat([groups & 15, groups >> 4], -1).float() - 8) * scales[..., None]

@@ -1,7 +1,8 @@
-"""Defines the weights of int8 and int4. `native` has a fast twin of the rounding, which gives the same integers.
+"""Defines the weights of int8 and int4. The native kernels have a faster copy, which gives the same integers.
 
 A model learns small weights for its large inputs, so rounding all columns alike harms those most. Such columns are
-*boosted* before rounding, and their inputs are divided to match. That needs no text to calibrate on.
+*boosted* (multiplied by a factor) before rounding, and their inputs are divided by the same factor. That needs no
+calibration text.
 """
 
 from collections.abc import Iterator
@@ -16,13 +17,13 @@ from tierserve.model.lineup import INTEGER_DTYPES, DType
 
 GROUP_INPUTS = 64  # kGroupInputs of the kernels
 MOST_BOOST = 16
-SAMPLED_ROWS = 1024  # give a column's size within a few percent
-UNITS = 1024  # in a group's largest weight, while its scale is searched
-PEAK_LEVELS = (7, 7.5, 8, 8.25, 8.5, 9)  # where the search tries to put that weight
+SAMPLED_ROWS = 1024  # enough to estimate a column's mean magnitude within a few percent
+UNITS = 1024  # the search for a scale works in whole numbers, with the group's largest weight equal to this
+PEAK_LEVELS = (7, 7.5, 8, 8.25, 8.5, 9)  # the levels that the search tries for that largest weight
 TINY = 1e-30
 
 
-class Boosted(NamedTuple):
+class BoostedBlock(NamedTuple):
     block: Block
     weight: Tensor  # as it was read
     boosts: Tensor | None  # [inputs]; a floating type needs none
@@ -33,22 +34,22 @@ class Quantized(NamedTuple):
     scales: Tensor  # [outputs, 1] for int8, and [outputs, groups] for int4
 
 
-def boosted_blocks(matrix: Matrix, dtype: DType) -> Iterator[Boosted]:
-    """The blocks of a tier share its inputs, so the first to read a column settles its boost. A tier's weights
-    therefore owe nothing to the tiers above it."""
+def boosted_blocks(matrix: Matrix, dtype: DType) -> Iterator[BoostedBlock]:
+    """Reads each block, with its boosts. The blocks of a tier share its inputs, so the lowest block that reads a
+    column decides its boost. A tier's quantized weights therefore do not depend on the tiers above it."""
     if dtype not in INTEGER_DTYPES:
-        yield from (Boosted(block, block.read(), None) for block in matrix.blocks)
+        yield from (BoostedBlock(block, block.read(), None) for block in matrix.blocks)
         return
     settled: dict[int, Tensor] = {}
     for block in matrix.blocks:
         weight, known = block.read(), settled.get(block.tiers.start, torch.empty(0))
         boosts = torch.cat([known, _boosts(weight[:, len(known) :])]) if block.inputs > len(known) else known
         settled |= dict.fromkeys(block.tiers, boosts)
-        yield Boosted(block, weight, boosts)
+        yield BoostedBlock(block, weight, boosts)
 
 
 def group_sizes(matrix: Matrix) -> list[int]:
-    """No group crosses the edge of a block, so no scale spans two shells."""
+    """The sizes of the groups of inputs that share an int4 scale. No group spans two blocks, and so two shells."""
     edges = sorted({0, *(block.inputs for block in matrix.blocks)})
     spans = pairwise(edges)
     return [min(GROUP_INPUTS, stop - first) for start, stop in spans for first in range(start, stop, GROUP_INPUTS)]
@@ -61,7 +62,7 @@ def to_int8(weight: Tensor) -> Quantized:
 
 
 def group_mask(sizes: list[int], inputs: int) -> Tensor:
-    """For a block of so many inputs: which places in each of its groups are filled."""
+    """[groups, GROUP_INPUTS]: which places in each group are filled, in a block that has `inputs` inputs."""
     counts = torch.tensor(sizes)
     return torch.arange(GROUP_INPUTS) < counts[counts.cumsum(0) <= inputs, None]
 
@@ -77,10 +78,10 @@ def to_int4(weight: Tensor, mask: Tensor) -> Quantized:
 
 def _boosts(weight: Tensor) -> Tensor:
     """Brings each column that is smaller than the median up to it."""
-    # An odd step, as gates and values alternate.
+    # The stride is odd, because the rows of gate and up projections alternate and both must be sampled.
     sizes = weight[:: len(weight) // SAMPLED_ROWS | 1].detach().to(torch.float32, copy=True).abs_()
     columns = sizes.div_(sizes.mean(1, keepdim=True).clamp(min=TINY)).mean(0)
-    # Rounded, so that the order of these sums hardly ever shows.
+    # Rounding to bfloat16 makes the result almost independent of the order in which the sums were taken.
     return (columns.median() / columns.clamp(min=TINY)).clamp(1, MOST_BOOST).bfloat16().float()
 
 
@@ -89,7 +90,7 @@ def _nearest_level(values: Tensor) -> Tensor:
 
 
 def _search_scales(groups: Tensor) -> Tensor:
-    """Least squares, in which the largest weights count 17 times the smallest: clipping them does most harm.
+    """Fits scales by least squares. The largest weights count 17 times the smallest, as clipping them does most harm.
 
     The sums are of whole numbers below 2^24, so they are exact in any order and on any device.
     """

@@ -36,14 +36,14 @@ def gumbel_noise(keys: Tensor, ids: int) -> Tensor:
 
 
 def sample(logits: Tensor, draws: Draws) -> Tensor:
-    """Temperature, then top-k, then top-p of what is left, and min-p. A tie at a cut is kept whole."""
+    """Temperature, then top-k, then top-p of what is left, and min-p. Ids that tie at a cutoff are all kept."""
     peaks, likeliest = logits.max(-1)
     ids = _draw(logits - peaks[:, None], draws) if draws.temperature.any() else likeliest
     return ids.masked_fill_(~peaks.isfinite(), NOT_FINITE)
 
 
 def _draw(logits: Tensor, draws: Draws) -> Tensor:
-    """Each row's highest logit is 0."""
+    """The caller has shifted each row so that its highest logit is 0."""
     temperature, top_k, top_p, min_p = (
         torch.from_numpy(setting).to(logits.device)[:, None]
         for setting in (draws.temperature, draws.top_k, draws.top_p, draws.min_p)

@@ -1,4 +1,4 @@
-"""The forward pass in eager PyTorch, on any device: the twin of the fast back ends, and their fallback."""
+"""The forward pass in eager PyTorch, on any device: the reference for the fast back ends, and their fallback."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -15,13 +15,13 @@ from tierserve.backends.base import Backends, Setup, lone_layout
 from tierserve.backends.batch import Batch, Draws, Ints, stairs
 from tierserve.backends.forward import forward
 from tierserve.backends.kv_pool import KVPool
-from tierserve.backends.loading import Packed, fill, float_type
+from tierserve.backends.loading import PackedBlock, fill, float_type
 from tierserve.backends.quantize import boosted_blocks, group_sizes
 from tierserve.model.blocks import Angles, Attention, Block, Matrix, Network, Norm, Read
 from tierserve.model.kv_layout import PAGE_TOKENS, KVLayout, blocks_for
 from tierserve.model.spec import Activation, Spec
 
-LARGEST_KV = 1e18  # beyond this a score could overflow, even one that is masked
+LARGEST_KV = 1e18  # a larger key or value is treated as not finite, since it could overflow even a masked score
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -47,7 +47,7 @@ class TorchBackend:
 
     @torch.no_grad()
     def forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
-        return forward(self.network, _Step(self, batch, previous))
+        return forward(self.network, _EagerOperations(self, batch, previous))
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         return sampling.sample(logits[:, : self.setup.sampled_ids], draws)
@@ -65,7 +65,7 @@ def _products(matrix: Matrix, setup: Setup) -> Iterator[tuple[Block, Callable[[T
         if boosts is None:
             yield block, partial(_scaled_product, _load(weight, float_type(setup.dtype), setup.device), block.scale)
         else:
-            packed = Packed.empty(block, matrix.held_as(setup.dtype), sizes, setup.device).fill(boosted, sizes)
+            packed = PackedBlock.empty(block, matrix.held_as(setup.dtype), sizes, setup.device).fill(boosted, sizes)
             yield block, partial(packed.product, places=packed.input_places(sizes))
 
 
@@ -80,7 +80,7 @@ def _normalise(spec: Spec, x: Tensor, stats: Tensor) -> Tensor:
     return x * torch.rsqrt(stats.square().mean(-1, keepdim=True) + spec.norm_eps)
 
 
-class _Bundle(NamedTuple):
+class _RunGroup(NamedTuple):
     """Runs of one tier and length, which attend in one call."""
 
     rows: Tensor  # [runs, length]
@@ -90,8 +90,12 @@ class _Bundle(NamedTuple):
     visible: Tensor  # [runs, 1, length, context]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        """Stores the rows' KV, and mixes. A mask does not hide NaN, so a broken position is zero while they attend,
-        and then marks itself and those after it. The ones before it may be cached for other requests."""
+        """Stores the rows' keys and values, and attends.
+
+        An attention mask does not hide NaN. A position whose KV is not finite would therefore spoil the positions
+        before it, whose KV may be cached for other requests. So it is stored as zero for this call, and the outputs
+        from that position on are set to NaN. Its value is then stored as NaN, so that later steps fail too.
+        """
         k, v, group = k.transpose(1, 2), v.transpose(1, 2), q.shape[3]
         broken = ~(k.abs().maximum(v.abs()).amax(-1, keepdim=True) < LARGEST_KV)
         keys[self.written], values[self.written] = k.masked_fill(broken, 0), v.masked_fill(broken, 0)
@@ -104,8 +108,8 @@ class _Bundle(NamedTuple):
         return torch.unflatten(mixed, 1, (-1, group)).masked_fill(tainted, torch.nan).permute(0, 3, 1, 2, 4)
 
 
-class _Step:
-    """The operations for one batch. Activations are float32 and as wide as the top tier's; a row ignores the excess."""
+class _EagerOperations:
+    """The operations for one batch. Activations are float32 and of the top tier's width. Lower tiers use a prefix."""
 
     def __init__(self, backend: TorchBackend, batch: Batch, previous: Tensor | None) -> None:
         self.backend, self.batch, self.spec = backend, batch, backend.network.spec
@@ -118,8 +122,8 @@ class _Step:
         alike = defaultdict(list)
         for run, shape in enumerate(zip(batch.tiers.tolist(), batch.lengths.tolist(), strict=True)):
             alike[shape].append(run)
-        self.bundles = {
-            window: [self._bundle(runs, tier, length, window) for (tier, length), runs in alike.items()]
+        self.run_groups = {
+            window: [self._run_group(runs, tier, length, window) for (tier, length), runs in alike.items()]
             for window in {layer.attention.window for layer in backend.network.layers}
         }
 
@@ -154,12 +158,12 @@ class _Step:
         k = self._rotate(heads[:, :, group : group + 1], attention.k_gain, angles)[:, :, 0].to(keys.dtype)
         v = heads[:, :, group + 1].to(keys.dtype)
         y = torch.zeros_like(q)
-        for bundle in self.bundles[attention.window]:
-            own = bundle.rows, slice(bundle.kv_heads)
-            y[own] = bundle.attend(q[own], k[own], v[own], keys, values, attention.scale)
+        for run_group in self.run_groups[attention.window]:
+            own = run_group.rows, slice(run_group.kv_heads)
+            y[own] = run_group.attend(q[own], k[own], v[own], keys, values, attention.scale)
         return (y * heads[:, :, group + 2 :].sigmoid() if self.spec.gated_attention else y).flatten(1)
 
-    def _bundle(self, runs: list[int], tier: int, length: int, window: int) -> _Bundle:
+    def _run_group(self, runs: list[int], tier: int, length: int, window: int) -> _RunGroup:
         """Each run reads from the first page in its window."""
         skipped = np.maximum(self.batch.starts[runs] + 1 - window, 0) // PAGE_TOKENS
         starts = self.batch.starts[runs] - skipped * PAGE_TOKENS
@@ -177,9 +181,9 @@ class _Step:
         rows = self._indices(self.batch.first_rows[runs])[:, None] + along
         positions = self._indices(starts)[:, None] + along
         distances = positions[:, None, :, None] - context
-        # What lies past a run's end is another's, and may be NaN. The run's last position stands in for it.
+        # Slots past a run's end hold stale data, which may be NaN. The run's last position is read in their place.
         read = slots(context.minimum(positions[:, -1:]))
-        return _Bundle(rows, kv_heads, slots(positions), read, (distances >= 0) & (distances < window))
+        return _RunGroup(rows, kv_heads, slots(positions), read, (distances >= 0) & (distances < window))
 
     def _rotate(self, heads: Tensor, gain: Read | None, angles: Tensor) -> Tensor:
         if gain is not None:

@@ -11,7 +11,7 @@ CHARACTERS_PER_TOKEN = 16  # several times the usual, so that enough is read of 
 
 
 def read_text(path: Path, max_tokens: int) -> str:
-    """The start of a UTF-8 file, rid of what an editor adds unseen: that would change the tokens, and so the loss."""
+    """The start of a UTF-8 file. Invisible differences, such as trailing spaces, are removed: they change the loss."""
     if path.suffix.lower() in (".jsonl", ".ndjson"):
         raise TierserveError(f"{path} is JSON Lines, and --data takes plain text: write it out, as `jq -r .text` does.")
     not_text = f"{path} is not plain UTF-8 text: save it as UTF-8, with no compression or NUL characters."

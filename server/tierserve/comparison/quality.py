@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tierserve.backends.base import Backends
-from tierserve.comparison.runner import Runner
+from tierserve.comparison.runner import TierRunner
 from tierserve.errors import ModelError
 from tierserve.model.kv_layout import blocks_for
 from tierserve.model.lineup import Lineup
@@ -38,7 +38,7 @@ def measure_quality(backends: Backends, lineup: Lineup, ids: list[int], start_id
         inputs = [start_id, *targets[:-1]]
         top: dict[int, Tensor] = {}  # by the start of a step; the top tier runs first
         for tier in reversed(lineup.tiers):
-            runner = Runner(backends, lineup, tier, 1, blocks_for(window))
+            runner = TierRunner(backends, lineup, tier, 1, blocks_for(window))
             for start in range(0, len(inputs), STEP_ROWS):
                 logits = runner.logits(start, inputs[start : start + STEP_ROWS])
                 loss = F.cross_entropy(

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
-from tierserve.backends import fit
+from tierserve.backends import memory_budget
 from tierserve.backends.choose import choose_backends
 from tierserve.comparison.quality import measure_quality
 from tierserve.comparison.speed import measure_speed
@@ -46,7 +46,7 @@ class Report:
     tokens: int
     window: int
     context: int
-    weight_bytes: int  # of all tiers together; a supernet's share theirs
+    weight_bytes: int  # of all tiers together, counting shared weights once
     tiers: list[TierReport]
 
 
@@ -70,7 +70,7 @@ def compare(
             **asdict(qualities[tier.index]),
             tokens_per_second=alone[tier.index],
             tokens_per_second_16_streams=together[tier.index],
-            weight_bytes=fit.weight_bytes(ladder.rungs[tier.rung], tier.level),
+            weight_bytes=memory_budget.weight_bytes(ladder.rungs[tier.rung], tier.level),
             kv_bytes_per_token=tier.kv_bytes,
         )
         for tier in lineup.tiers
@@ -83,13 +83,13 @@ def compare(
         tokens=len(ids),
         window=window,
         context=context,
-        weight_bytes=sum(map(fit.weight_bytes, ladder.rungs)),
+        weight_bytes=sum(map(memory_budget.weight_bytes, ladder.rungs)),
         tiers=[replace(tier, dominated_by=dominated_by(tier, tiers)) for tier in tiers],
     )
 
 
 def dominated_by(tier: TierReport, tiers: Sequence[TierReport]) -> str | None:
-    """The best of the tiers that `tier` is both worse and no faster than."""
+    """The best tier that is both better than `tier` and no slower, if there is one."""
 
     def beats(other: TierReport) -> bool:
         tied = abs(tier.loss - other.loss) <= LOSS_TIE
@@ -106,7 +106,7 @@ def dominated_by(tier: TierReport, tiers: Sequence[TierReport]) -> str | None:
 
 def _share_pool(ladder: Ladder, window: int, bound: float | None) -> tuple[int, float]:
     """The context at which streams are timed, and the KV pool's megabytes. A `bound` may shorten the context."""
-    block = fit.block_frames(ladder) * ladder.kv_layout().frame_bytes / fit.MB
+    block = memory_budget.block_frames(ladder) * ladder.kv_layout().frame_bytes / memory_budget.MB
     each = blocks_for(min(CONTEXT, ladder.lineup.seq_len))
     if bound is not None:
         if bound < (least := max(blocks_for(window), STREAMS) * block):

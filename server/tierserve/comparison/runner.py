@@ -1,4 +1,4 @@
-"""Runs one tier by hand, with no engine around it."""
+"""Runs one tier directly on its back end, without the engine."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,8 +9,8 @@ from tierserve.backends.batch import Batch, Ints
 from tierserve.model.lineup import Lineup, ServedTier
 
 
-class Runner:
-    """Takes the whole KV pool for `streams` sequences of `blocks` blocks each. Making another runner ends this one."""
+class TierRunner:
+    """Runs `streams` sequences of `blocks` blocks each. Runners use the same frames, so only the newest is valid."""
 
     def __init__(self, backends: Backends, lineup: Lineup, tier: ServedTier, streams: int, blocks: int) -> None:
         self.backend, self._level = backends.rungs[tier.rung], tier.level
@@ -38,7 +38,7 @@ class Runner:
         )
 
     def logits(self, start: int, tokens: list[int]) -> Tensor:
-        """For a lone stream. They are valid until the next step."""
+        """The logits of every token of a single stream. They are valid until the next step."""
         return self.backend.forward(self.batch(start, [tokens]), None)
 
 

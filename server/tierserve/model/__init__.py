@@ -1,1 +1,1 @@
-"""What a supernet is: its spec and tiers, the plain PyTorch module, and the checkpoint formats."""
+"""Models and ladders: their specs and tiers, the reference PyTorch module, checkpoint formats and tokenizers."""

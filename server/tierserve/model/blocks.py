@@ -13,7 +13,7 @@ from tierserve.model.lineup import DType
 from tierserve.model.spec import Activation, Span, Spec
 
 Read = Callable[[], Tensor]  # gives a CPU tensor of any float type and any strides
-Angles = Callable[[int], Tensor]  # gives the table of `angles.rotary_table` for sequences of up to so many tokens
+Angles = Callable[[int], Tensor]  # gives the table of `rotary.rotary_table` for sequences up to the given length
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,13 +35,13 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """The blocks that hold a given tier tile that tier's outputs from 0, with no gap or overlap."""
+    """For each tier, the blocks that serve it cover its outputs from 0, with no gap or overlap."""
 
     blocks: tuple[Block, ...]  # lowest tiers first
-    sensitive: bool = False  # four bits would cost too much here
+    sensitive: bool = False  # int4 would harm the model too much here, so it is held in int8
 
     def held_as(self, dtype: DType) -> DType:
-        """In a model of that type."""
+        """The type in which this matrix is held, in a model of that dtype."""
         return "int8" if dtype == "int4" and self.sensitive else dtype
 
     @property

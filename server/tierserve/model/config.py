@@ -1,4 +1,4 @@
-"""`model.json` to a Spec and back. The authors write only the keys that a user set, so the defaults live here."""
+"""`model.json` to a Spec and back. The paper's format leaves out keys with default values, so those are here."""
 
 import difflib
 import json
@@ -20,7 +20,7 @@ class Rule(NamedTuple):
 
     wanted: str
     holds: Callable[[Any], bool]
-    read: Callable[[Any], Any] = lambda value: value  # of a value that holds
+    read: Callable[[Any], Any] = lambda value: value  # converts a value that passed `holds`
 
 
 def checked(values: Mapping[str, Any], rules: Mapping[str, Rule], kind: str, prefix: str = "") -> dict[str, Any]:
@@ -61,7 +61,7 @@ COUNT = Rule("a whole number above zero", lambda value: type(value) is int and v
 NUMBER = Rule("a number", lambda value: type(value) in (int, float) and math.isfinite(value))
 POSITIVE = Rule("a number above zero", lambda value: NUMBER.holds(value) and value > 0)
 FLAG = Rule("true or false", lambda value: isinstance(value, bool))
-SIZES = Rule(
+INCREASING_COUNTS = Rule(
     "an increasing list of whole numbers above zero",
     lambda value: (
         isinstance(value, list | tuple)
@@ -121,8 +121,8 @@ RULES = {
     "type": one_of("shell", "dense", "llama"),
     **dict.fromkeys(("vocab_size", "seq_len", "base_width", "head_dim", "ffn_hidden"), COUNT),
     "n_layers": Rule("a whole number from 1 to 1024", lambda value: COUNT.holds(value) and value <= 1024),
-    "supported": SIZES,
-    "trained": SIZES,
+    "supported": INCREASING_COUNTS,
+    "trained": INCREASING_COUNTS,
     "mode": one_of("full", "ffn"),
     "gated_attention": FLAG,
     "norm": one_of("rms", "layer"),
@@ -171,7 +171,7 @@ def parse_spec(config: Mapping[str, Any]) -> Spec:
 
 
 def spec_json(spec: Spec) -> dict[str, Any]:
-    """Spells out the authors' keys. Ours, and their version, appear only where they say something."""
+    """Writes all the paper's keys. Ours appear only if they differ from the default, and then with a version."""
     values: dict[str, Any] = json.loads(json.dumps(asdict(spec)))
     usual = {field.name for field in fields(spec) if values[field.name] in (field.default, {}, [])}
     left_out = {*(usual & OWN_RULES.keys()), *(SHELL_RULES if spec.type != "shell" else ())}
@@ -188,7 +188,7 @@ def _frozen(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _given(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys that shape the model, less the nulls, which ask for the default."""
+    """The checked keys that affect the model. A null asks for the default, so it is left out."""
     version = config.get("format_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
         raise ModelError(f"The model has format_version {version!r} and we read {FORMAT_VERSION}: upgrade tierserve.")

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from tierserve.model import effective
-from tierserve.model.angles import paired_order, rotary_table
 from tierserve.model.blocks import Angles, Attention, Block, Layer, Matrix, Network, Norm, Read
 from tierserve.model.layout import matrix_shapes
 from tierserve.model.model import Model
+from tierserve.model.rotary import paired_order, rotary_table
 from tierserve.model.spec import Family, Rotary, Spec
 
 
 @dataclass(frozen=True)
-class Step:
-    """The outputs that size `size` has beyond size `below`, computed for `tiers`."""
+class _BlockRow:
+    """The outputs that the tier of size `size` has beyond that of size `below`, and the tiers that use them."""
 
     tiers: range
     below: int
@@ -27,13 +27,17 @@ class Step:
 def describe(model: Model) -> Network:
     spec = model.spec
     top = spec.tiers[-1]
-    stair, apart, together = _staircase(spec), _apart(spec), [Step(range(len(spec.tiers)), 0, top.size)]
+    stair, separate, shared = (
+        _staircase(spec),
+        _one_for_each_tier(spec),
+        [_BlockRow(range(len(spec.tiers)), 0, top.size)],
+    )
     if spec.family is Family.MATFORMER:
-        attention, up, down, readout = together, stair, apart, together
+        attention, up, down, readout = shared, stair, separate, shared
     elif spec.family is Family.FULLY_ELASTIC:
-        attention = up = down = readout = apart
+        attention = up = down = readout = separate
     else:
-        attention, up, down, readout = stair, stair, stair, apart
+        attention, up, down, readout = stair, stair, stair, separate
 
     @cache  # tiers with the same gain get the same reader, so a back end keeps one copy
     def gain(name: str, width: int) -> Read:
@@ -72,12 +76,12 @@ def describe(model: Model) -> Network:
                 window=spec.window(index),
                 scale=spec.attention_scale or spec.head_dim**-0.5,
             ),
-            out=matrix(attention, ("attn.out",), _alone, spec.branch_scale, sensitive=early),
+            out=matrix(attention, ("attn.out",), _only, spec.branch_scale, sensitive=early),
             attn_branch_norm=norm(f"{prefix}.attn_branch_norm.weight") if spec.branch_norms else None,
             ffn_norm=norm(f"{prefix}.ffn_norm.weight"),
             up=matrix(up, ("mlp.w1", "mlp.w3"), _interleaved),
             activation=spec.activation,
-            down=matrix(down, ("mlp.w2",), _alone, spec.branch_scale / spec.ffn_expansion, sensitive=last),
+            down=matrix(down, ("mlp.w2",), _only, spec.branch_scale / spec.ffn_expansion, sensitive=last),
             ffn_branch_norm=norm(f"{prefix}.ffn_branch_norm.weight") if spec.branch_norms else None,
         )
 
@@ -90,32 +94,39 @@ def describe(model: Model) -> Network:
             tuple(spec.terminal_spans(tier.size) for tier in spec.tiers),
             tuple(gain(effective.terminal_gain_name(model, tier.size), tier.width) for tier in spec.tiers),
         ),
-        readout=Matrix(tuple(_readout(model, step) for step in readout), sensitive=True),
+        readout=Matrix(tuple(_readout(model, block_row) for block_row in readout), sensitive=True),
     )
 
 
-def _staircase(spec: Spec) -> list[Step]:
-    """Each step serves every tier that reaches it. A shell that was not trained still feeds the tiers above it."""
+def _staircase(spec: Spec) -> list[_BlockRow]:
+    """Each block row serves every tier that reaches it. A shell that was not trained still feeds the tiers above it."""
     sizes = [size for size in (spec.supported if spec.type == "shell" else spec.trained) if size <= spec.trained[-1]]
     return [
-        Step(range(sum(trained < size for trained in spec.trained), len(spec.trained)), below, size)
+        _BlockRow(range(sum(trained < size for trained in spec.trained), len(spec.trained)), below, size)
         for below, size in zip([0, *sizes], sizes, strict=False)
     ]
 
 
-def _apart(spec: Spec) -> list[Step]:
-    return [Step(range(tier.index, tier.index + 1), 0, tier.size) for tier in spec.tiers]
+def _one_for_each_tier(spec: Spec) -> list[_BlockRow]:
+    return [_BlockRow(range(tier.index, tier.index + 1), 0, tier.size) for tier in spec.tiers]
 
 
-def _readout(model: Model, step: Step) -> Block:
-    spec, read = model.spec, partial(effective.readout, model, step.size)
-    return Block(step.tiers, 0, spec.vocab_size, spec.width(step.size), read, effective.readout_scale(model, step.size))
+def _readout(model: Model, block_row: _BlockRow) -> Block:
+    spec, read = model.spec, partial(effective.readout, model, block_row.size)
+    return Block(
+        block_row.tiers,
+        0,
+        spec.vocab_size,
+        spec.width(block_row.size),
+        read,
+        effective.readout_scale(model, block_row.size),
+    )
 
 
 def _matrix(
     model: Model,
     layer: int,
-    steps: list[Step],
+    block_rows: list[_BlockRow],
     names: tuple[str, ...],
     join: Callable[[Spec, list[Tensor]], Tensor],
     scale: float = 1.0,
@@ -130,26 +141,26 @@ def _matrix(
     def bias() -> Tensor:
         return join(spec, [model.weights[f"blocks.{layer}.{name}.bias"][:, None] for name in names])[:, 0]
 
-    def block(step: Step) -> Block:
+    def block(block_row: _BlockRow) -> Block:
         def read() -> Tensor:
-            return join(spec, [_rows(model, layer, name, step) for name in names])
+            return join(spec, [_stored_rows(model, layer, name, block_row) for name in names])
 
-        inputs = matrix_shapes(spec, step.size)[names[0]][1]
-        start, stop = outputs(step.below), outputs(step.size)
-        return Block(step.tiers, start, stop, inputs, read, scale, bias if names[0] in spec.biases else None)
+        inputs = matrix_shapes(spec, block_row.size)[names[0]][1]
+        start, stop = outputs(block_row.below), outputs(block_row.size)
+        return Block(block_row.tiers, start, stop, inputs, read, scale, bias if names[0] in spec.biases else None)
 
-    return Matrix(tuple(map(block, steps)), sensitive)
+    return Matrix(tuple(map(block, block_rows)), sensitive)
 
 
-def _rows(model: Model, layer: int, name: str, step: Step) -> Tensor:
+def _stored_rows(model: Model, layer: int, name: str, block_row: _BlockRow) -> Tensor:
     spec = model.spec
-    if spec.type == "dense":  # only its up projections have a step above another
-        return effective.dense_matrix(model, layer, name, step.size, step.below * spec.ffn_hidden)
-    suffix = "weight" if spec.type == "llama" else f"weight_{spec.supported.index(step.size)}"
+    if spec.type == "dense":  # only its up projections have `below` above zero
+        return effective.dense_matrix(model, layer, name, block_row.size, block_row.below * spec.ffn_hidden)
+    suffix = "weight" if spec.type == "llama" else f"weight_{spec.supported.index(block_row.size)}"
     return model.weights[f"blocks.{layer}.{name}.{suffix}"]
 
 
-def _alone(spec: Spec, matrices: list[Tensor]) -> Tensor:
+def _only(spec: Spec, matrices: list[Tensor]) -> Tensor:
     return matrices[0]
 
 
@@ -158,7 +169,7 @@ def _interleaved(spec: Spec, matrices: list[Tensor]) -> Tensor:
 
 
 def _records(order: list[int], spec: Spec, matrices: list[Tensor]) -> Tensor:
-    """Gathers the queries, key, value and gates of each KV head, with the first two's features in `order`."""
+    """Gathers the queries, key, value and gates of each KV head, with query and key features in `order`."""
     qkv, *gate = matrices
     top = spec.tiers[-1]
     group = top.heads // top.kv_heads

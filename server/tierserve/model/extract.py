@@ -23,7 +23,7 @@ def extract(model: Model, tier: Tier) -> Model:
 
 
 def _cut_spec(spec: Spec, top: Tier) -> Spec:
-    """The tiers below cost next to nothing to keep, as their trunks are a part of this one's."""
+    """Keeps the tiers below `top` too. That costs little, as their trunks are a part of its own."""
     supported = tuple(size for size in spec.supported if size <= top.size)
     kept = spec.tiers[: top.index + 1]
     return replace(
@@ -33,7 +33,7 @@ def _cut_spec(spec: Spec, top: Tier) -> Spec:
         tier_names={tier.size: tier.name for tier in kept},
         tier_losses={tier.size: tier.loss for tier in kept if tier.loss is not None},
         keep_trunk_norm=len(supported) == 1 and len(spec.trunk_spans(top.size)) > 1,
-        width_router=False,  # it weighs all the supernet's tiers, from the top one's features
+        width_router=False,  # the router needs all the supernet's tiers and the top one's features
     )
 
 

@@ -4,7 +4,7 @@ A page is 16 positions of one KV head in all layers, and a tile is one layer's p
 in tile size, so the pool is handed out in equal *frames*, and each rung cuts a frame into pages of its own.
 
 The pool is `rows` by `frames` cells, and a frame is one column. A rung puts as many tiles side by side as a cell
-holds, and as many pages end to end as the column holds. For a lone model a cell is a tile and a frame is a page.
+holds, and as many pages end to end as the column holds. For a single model a cell is a tile and a frame is a page.
 """
 
 from collections.abc import Sequence
@@ -24,6 +24,7 @@ def value_bytes(dtype: DType) -> int:
 
 
 def blocks_for(tokens: int) -> int:
+    """A block is PAGE_TOKENS positions of a sequence. It takes one page for each KV head."""
     return -(-tokens // PAGE_TOKENS)
 
 
@@ -47,34 +48,36 @@ class Paging:
         return -(-heads // len(self.offsets))
 
     def pages(self, frames: list[int], heads: int) -> list[int]:
-        if self.offsets == (0,) and self.frame_stride == 1:  # as for a lone model
+        if self.offsets == (0,) and self.frame_stride == 1:  # as for a single model
             return frames[:heads]
         return [frame * self.frame_stride + offset for frame in frames for offset in self.offsets][:heads]
 
 
 @dataclass(frozen=True)
 class KVLayout:
-    shapes: tuple[tuple[int, int], ...]  # by rung: its layers, and the bytes of its tile
+    page_sizes: tuple[tuple[int, int], ...]  # by rung: its layers, and the bytes of its tile
     rows: int
     frames: int
 
     @classmethod
     def of(cls, rungs: Sequence[tuple[Spec, DType]], frames: int) -> "KVLayout":
-        """Takes the height of a frame that wastes least, weighing each rung by the size of its KV."""
-        shapes = tuple((spec.n_layers, 2 * PAGE_TOKENS * spec.head_dim * value_bytes(dtype)) for spec, dtype in rungs)
-        deepest = max(layers for layers, _ in shapes)
+        """Chooses the number of rows that takes least memory for one block of positions of every rung."""
+        page_sizes = tuple(
+            (spec.n_layers, 2 * PAGE_TOKENS * spec.head_dim * value_bytes(dtype)) for spec, dtype in rungs
+        )
+        deepest = max(layers for layers, _ in page_sizes)
 
         def cells_for_a_block(rows: int) -> int:
-            pagings = cls(shapes, rows, 1).pagings
+            pagings = cls(page_sizes, rows, 1).pagings
             return rows * sum(
                 p.frames_for(spec.tiers[-1].kv_heads) for p, (spec, _) in zip(pagings, rungs, strict=True)
             )
 
-        return cls(shapes, min(range(deepest, 4 * deepest + 1), key=cells_for_a_block), frames)
+        return cls(page_sizes, min(range(deepest, 4 * deepest + 1), key=cells_for_a_block), frames)
 
     @property
     def cell_bytes(self) -> int:
-        return lcm(*(tile for _, tile in self.shapes))
+        return lcm(*(tile for _, tile in self.page_sizes))
 
     @property
     def frame_bytes(self) -> int:
@@ -87,7 +90,7 @@ class KVLayout:
     @cached_property
     def pagings(self) -> tuple[Paging, ...]:
         """By rung."""
-        return tuple(self._paging(layers, self.cell_bytes // tile) for layers, tile in self.shapes)
+        return tuple(self._paging(layers, self.cell_bytes // tile) for layers, tile in self.page_sizes)
 
     def _paging(self, layers: int, across: int) -> Paging:
         row = self.frames * across

@@ -13,14 +13,14 @@ from tierserve.model.model import Model
 from tierserve.model.spec import FIVE_TIER_NAMES, Rounding
 
 DEFAULT_DTYPE: DType = "bfloat16"
-WEIGHT_BYTES: dict[DType, float] = {"float32": 4, "bfloat16": 2, "int8": 1, "int4": 4.25 / 8}  # with its scales
+WEIGHT_BYTES: dict[DType, float] = {"float32": 4, "bfloat16": 2, "int8": 1, "int4": 4.25 / 8}  # scales included
 
 
 @dataclass(frozen=True)
 class Rung:
     model: Model
     dtype: DType = DEFAULT_DTYPE
-    origin: str = ""  # where its weights lie; rungs with the same origin are one model at several precisions
+    origin: str = ""  # its weights' source; rungs with the same origin are one model at several precisions
 
     @property
     def parameters(self) -> int:

@@ -5,7 +5,8 @@ from itertools import pairwise
 from tierserve.model.spec import Family, Spec, Tier
 
 Shape = tuple[int, ...]
-# For each export name, the stored tensors whose rows, stacked, make it. Names that share one take its rows in turn.
+# For each tensor of the export format, the stored tensors that are concatenated to make it. If several name the same
+# stored tensor, they take consecutive rows of it.
 Sources = dict[str, dict[str, Shape]]
 
 
@@ -42,10 +43,12 @@ def tensor_shapes(spec: Spec) -> dict[str, Shape]:
 def tier_parameters(spec: Spec, tier: Tier) -> int:
     """Counted as in the paper: init and delta once, and neither alpha nor the blocks of zeros."""
     if spec.type == "shell":
-        matrices = [shape for size in spec.supported if size <= tier.size for shape in _group(spec, size).values()]
+        matrices = [
+            shape for size in spec.supported if size <= tier.size for shape in _block_row_shapes(spec, size).values()
+        ]
     else:
         matrices = list(matrix_shapes(spec, tier.size).values())
-    layer = sum(_vectors(spec, tier.size).values()) + sum(rows * columns for rows, columns in matrices)
+    layer = sum(_vector_lengths(spec, tier.size).values()) + sum(rows * columns for rows, columns in matrices)
     tables = 1 if spec.tie_embeddings else 2
     return tables * spec.vocab_size * tier.width + tier.width + spec.n_layers * layer
 
@@ -68,22 +71,22 @@ def matrix_shapes(spec: Spec, size: int) -> dict[str, tuple[int, int]]:
 def _layer_shapes(spec: Spec) -> dict[str, Shape]:
     top = spec.supported[-1]
     if spec.type == "shell":
-        parts = {f"weight_{k}": _group(spec, size) for k, size in enumerate(spec.supported)}
+        parts = {f"weight_{k}": _block_row_shapes(spec, size) for k, size in enumerate(spec.supported)}
     else:
         suffixes = ("weight_init", "weight_delta") if spec.type == "dense" else ("weight",)
         parts = dict.fromkeys(suffixes, matrix_shapes(spec, top))
-    shapes: dict[str, Shape] = {name: (length,) for name, length in _vectors(spec, top).items()}
+    shapes: dict[str, Shape] = {name: (length,) for name, length in _vector_lengths(spec, top).items()}
     return shapes | {f"{name}.{suffix}": shape for suffix, part in parts.items() for name, shape in part.items()}
 
 
-def _group(spec: Spec, size: int) -> dict[str, tuple[int, int]]:
+def _block_row_shapes(spec: Spec, size: int) -> dict[str, tuple[int, int]]:
     """The block row that a shell tier adds to each matrix of the tier below it."""
     below = next(low for low, high in pairwise((0, *spec.supported)) if high == size)
     lower = matrix_shapes(spec, below)
     return {name: (rows - lower[name][0], columns) for name, (rows, columns) in matrix_shapes(spec, size).items()}
 
 
-def _vectors(spec: Spec, size: int) -> dict[str, int]:
+def _vector_lengths(spec: Spec, size: int) -> dict[str, int]:
     """The length of each gain and bias of a layer."""
     width = spec.width(size)
     gains = dict.fromkeys(("attn_norm", "ffn_norm"), width)

@@ -1,4 +1,4 @@
-"""The tiers that a server offers, and what each two of them share. It is plain data, and crosses processes."""
+"""The tiers that a server offers, and which can use each other's KV. It is plain data, sent between processes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,11 +29,11 @@ def find_tier(tiers: Sequence[Named], name: str, param: str) -> Named:
 
 
 class Relation(IntEnum):
-    """What the KV that one tier wrote is worth to another."""
+    """Whether the KV that one tier wrote can be used by another."""
 
-    APART = 0  # nothing: the other tier must read the text itself
-    CLOSE = 1  # nearly its own, so it can carry on from there; but its results are no longer its own to the bit
-    EXACT = 2  # its own, to the bit; and its logits can be read from the same pass
+    APART = 0  # it cannot: the other tier must prefill the text itself
+    CLOSE = 1  # approximately: the other tier can continue from it, but its results then differ slightly
+    EXACT = 2  # exactly: it equals the other tier's own KV, and the same pass can give that tier's logits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,7 @@ class Lineup:
     tiers: tuple[ServedTier, ...]
     relations: tuple[tuple[Relation, ...], ...]  # by the tier that wrote the KV, then the tier that would read it
     seq_len: int  # the shortest context
-    short_contexts: tuple[int, ...] = ()  # the lengths past which a rung rotates every position otherwise (LongRoPE)
+    short_contexts: tuple[int, ...] = ()  # LongRoPE: the lengths past which a rung switches to other rotary angles
 
     @property
     def vocab_size(self) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tierserve.errors import ModelError
-from tierserve.model.angles import rotary_table
+from tierserve.model.rotary import rotary_table
 from tierserve.model.spec import Family, Span, Spec, Tier
 
 
@@ -20,7 +20,7 @@ def _zeros(*shape: int, trainable: bool = True) -> nn.Parameter:
 
 
 def _mix(init: Tensor, delta: Tensor, iota: int) -> Tensor:
-    """Tiers of different widths share a matrix by scaling its random start and its updates apart."""
+    """Tiers of different widths share a matrix, but scale its initial values and its updates differently."""
     return init / float(iota**0.5) + delta / iota
 
 
@@ -51,7 +51,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 class Weight(nn.Module):
-    """A lone tensor, of which a tier reads the first columns."""
+    """One tensor, of which a tier reads the first columns."""
 
     def __init__(self, *shape: int, trainable: bool = True) -> None:
         super().__init__()
@@ -87,7 +87,7 @@ class StairLinear(nn.Module):
 
 
 class SlicedLinear(nn.Module):
-    """`stacked` dense matrices, of which a tier takes the top left corners. Sides map a tier's size to its features."""
+    """`stacked` dense matrices, of which a tier uses the top left corners. The dictionaries are keyed by tier size."""
 
     def __init__(
         self, spec: Spec, inputs: dict[int, int], outputs: dict[int, int], iotas: dict[int, int], stacked: int = 1
@@ -116,7 +116,7 @@ def _linear(spec: Spec, *, from_ffn: bool = False, to_ffn: bool = False, stacked
     return SlicedLinear(spec, ffn if from_ffn else model, ffn if to_ffn else model, iotas, stacked)
 
 
-class Attention(nn.Module):
+class SelfAttention(nn.Module):
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.spec = spec
@@ -157,12 +157,12 @@ class FeedForward(nn.Module):
         return output
 
 
-class Block(nn.Module):
+class DecoderLayer(nn.Module):
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.spec = spec
         self.attn_norm = TrunkNorm(spec)
-        self.attn = Attention(spec)
+        self.attn = SelfAttention(spec)
         self.ffn_norm = TrunkNorm(spec)
         self.mlp = FeedForward(spec)
 
@@ -199,7 +199,7 @@ class Supernet(nn.Module):
         has_delta = tiers_share_readout and spec.readout_scaling == "init_lr"
 
         self.embed = Weight(spec.vocab_size, width)
-        self.blocks = nn.ModuleList(Block(spec) for _ in range(spec.n_layers))
+        self.blocks = nn.ModuleList(DecoderLayer(spec) for _ in range(spec.n_layers))
         self.final_norm = Weight(width)
         self.final_norms = nn.ModuleDict({str(size): Weight(spec.width(size)) for size in own_gains})
         self.readout = Weight(spec.vocab_size, width, trainable=not has_delta)

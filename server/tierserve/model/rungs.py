@@ -15,11 +15,11 @@ from tierserve.model.model import Vocabulary
 from tierserve.model.source import (
     RANDOM,
     Checkpoint,
-    fitted,
     open_checkpoint,
     open_vocabulary,
     open_with_origin,
     own_vocabulary,
+    with_fitted_tokenizer,
 )
 from tierserve.model.spec import FIVE_TIER_NAMES
 from tierserve.model.synthetic import stand_in_vocabulary
@@ -29,7 +29,7 @@ DTYPES: dict[str, DType] = {name: name for name in get_args(DType)}
 
 
 @dataclass(frozen=True)
-class _Wanted:
+class _RungArgument:
     text: str  # as the user wrote it, which is how a refusal names it
     source: str
     dtype: DType
@@ -59,7 +59,7 @@ def open_ladder(
 def outline_ladder(
     sources: Sequence[str], dtype: str = "auto", revision: str | None = None, tokenizer: str | None = None
 ) -> Ladder:
-    """A ladder to describe, not to run: no weights are downloaded, and a lone model needs no tokenizer."""
+    """A ladder to describe, not to run: no weights are downloaded, and a single model needs no tokenizer."""
     wanted = _parse(sources, dtype)
     found = _find(wanted, revision)
     if len(wanted) == 1 and not tokenizer:
@@ -67,7 +67,7 @@ def outline_ladder(
     return _assemble(wanted, found, open_vocabulary(tokenizer) if tokenizer else None)
 
 
-def _parse(sources: Sequence[str], dtype: str) -> list[_Wanted]:
+def _parse(sources: Sequence[str], dtype: str) -> list[_RungArgument]:
     if len(sources) > MAX_RUNGS:
         raise ModelError(
             f"A ladder has at most {MAX_RUNGS} rungs, but {len(sources)} were given ({', '.join(sources)}): "
@@ -83,7 +83,7 @@ def _parse(sources: Sequence[str], dtype: str) -> list[_Wanted]:
             if "gguf" in source.lower():  # Ollama and llama.cpp name a quantization after the colon
                 raise gguf_refusal(text)
             raise ModelError(f"Unknown DTYPE {named!r} in {text}: use one of {', '.join(DTYPES)}.")
-        wanted.append(_Wanted(text, source, dtypes[named.lower() if named else dtype]))
+        wanted.append(_RungArgument(text, source, dtypes[named.lower() if named else dtype]))
     return wanted
 
 
@@ -96,10 +96,10 @@ def _split(text: str) -> tuple[str, str | None]:
     return (source, dtype) if is_model or dtype.lower() in DTYPES else (text, None)
 
 
-def _find(wanted: Sequence[_Wanted], revision: str | None) -> dict[str, Checkpoint]:
+def _find(wanted: Sequence[_RungArgument], revision: str | None) -> dict[str, Checkpoint]:
     """By source. A Hugging Face id that is not in the cache comes without its weights."""
     sources = list(dict.fromkeys(each.source for each in wanted))
-    # With no id among them, every source gets the revision, and the first refuses it.
+    # If none is a Hugging Face id, all get the revision, so that `open_checkpoint` refuses it.
     revised = [source for source in sources if hub.is_hub_id(source)] or sources
     return {
         source: open_checkpoint(source, revision=revision if source in revised else None, download=False)
@@ -107,7 +107,7 @@ def _find(wanted: Sequence[_Wanted], revision: str | None) -> dict[str, Checkpoi
     }
 
 
-def _assemble(wanted: Sequence[_Wanted], found: dict[str, Checkpoint], given: Vocabulary | None) -> Ladder:
+def _assemble(wanted: Sequence[_RungArgument], found: dict[str, Checkpoint], given: Vocabulary | None) -> Ladder:
     for each in wanted:
         if len(wanted) > 1 and (tiers := len(found[each.source].spec.tiers)) > 1:
             others = ", ".join(other.text for other in wanted if other is not each)
@@ -132,10 +132,10 @@ def _assemble(wanted: Sequence[_Wanted], found: dict[str, Checkpoint], given: Vo
     for rung in (*lower, top):
         _check_agreement(texts[id(rung)], rung.model.vocabulary, "--tokenizer" if given else texts[id(top)], served)
     checkpoint = next(each for each in found.values() if each.origin == top.origin)
-    return Ladder((*lower, replace(top, model=fitted(checkpoint.model(served)))))
+    return Ladder((*lower, replace(top, model=with_fitted_tokenizer(checkpoint.model(served)))))
 
 
-def _rung(wanted: _Wanted, checkpoint: Checkpoint, vocabulary: Vocabulary) -> Rung:
+def _rung(wanted: _RungArgument, checkpoint: Checkpoint, vocabulary: Vocabulary) -> Rung:
     return Rung(checkpoint.model(vocabulary), wanted.dtype, checkpoint.origin)
 
 

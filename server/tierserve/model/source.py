@@ -26,7 +26,7 @@ PAPER_TOKENIZER = "EleutherAI/pythia-70m"  # carries GPT-NeoX-20B's tokenizer
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A model short of its tokenizer. Random weights have no folder, and weights not yet downloaded are empty."""
+    """A model without its tokenizer. Random weights have no folder, and weights not yet downloaded are empty."""
 
     name: str
     spec: Spec
@@ -54,14 +54,16 @@ def open_model(source: str | None, *, revision: str | None = None, tokenizer: st
 
 def open_with_origin(source: str | None, revision: str | None, tokenizer: str | None) -> tuple[Model, str]:
     def complete(checkpoint: Checkpoint) -> Model:
-        return fitted(checkpoint.model(open_vocabulary(tokenizer) if tokenizer else own_vocabulary(checkpoint)))
+        return with_fitted_tokenizer(
+            checkpoint.model(open_vocabulary(tokenizer) if tokenizer else own_vocabulary(checkpoint))
+        )
 
     checkpoint = open_checkpoint(source, revision=revision, check=complete)
     return complete(checkpoint), checkpoint.origin
 
 
-def fitted(model: Model) -> Model:
-    """With a tokenizer that gives no id past the model's table."""
+def with_fitted_tokenizer(model: Model) -> Model:
+    """The same model, with a tokenizer that gives no id beyond its embedding."""
     return replace(model, vocabulary=fit_to_table(model.vocabulary, model.spec.vocab_size, model.name))
 
 

@@ -50,7 +50,7 @@ class Rotary:
 
     theta: float = 10_000.0
     features: int
-    divisors: tuple[float, ...] = ()  # none stands for ones
+    divisors: tuple[float, ...] = ()  # empty means that all are 1
     long_divisors: tuple[float, ...] = ()  # for a sequence that is longer than `Spec.short_context`
     scale: float = 1.0  # of the cosines and sines
 
@@ -103,12 +103,12 @@ class Spec:
     activation: Activation = "silu"
     head_norms: bool = False  # queries and keys are normalised, with one gain for all heads
     branch_norms: bool = False  # a branch is normalised before it is added
-    gain_offset: float = 0.0  # is added to every stored gain
+    gain_offset: float = 0.0  # added to every stored gain
     embedding_scale: float = 1.0
     attention_scale: float | None = None  # by default, 1 / sqrt(head_dim)
     rotaries: tuple[Rotary, ...] = ()  # repeated over the layers; by default, the whole head turns by `rope_theta`
     windows: tuple[int, ...] = ()  # repeated likewise: how many positions a query sees, or 0 for all
-    short_context: int | None = None  # LongRoPE: in a longer sequence, every position rotates otherwise
+    short_context: int | None = None  # LongRoPE: a longer sequence uses `long_divisors` at every position
 
     @property
     def family(self) -> Family:

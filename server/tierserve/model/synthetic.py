@@ -18,7 +18,7 @@ from tierserve.model.spec import Spec
 if TYPE_CHECKING:
     from torch import Tensor
 
-POOL_SIZE = 1_048_573  # a prime, so the rows of a tiled matrix all differ
+NOISE_VALUES = 1_048_573  # a prime, so the rows of a tiled matrix all differ
 END_OF_TEXT = "<|endoftext|>"
 SPACE, TAB, NEWLINE = "Ġ", "ĉ", "Ċ"  # as byte-level tokenizers write them
 
@@ -53,21 +53,21 @@ def stand_in_vocabulary(size: int) -> Vocabulary:
 
 
 def _random_tensor(spec: Spec, name: str, shape: Shape) -> Tensor:
-    """Tiles a pool of noise: drawing a billion numbers would take longer than the rest of start-up."""
+    """Repeats one block of noise: drawing a billion numbers would take longer than the rest of start-up."""
     import torch
 
     if len(shape) == 1:
         return torch.ones(shape)
     count = math.prod(shape)
-    noise = _pool().roll(zlib.crc32(name.encode()) % POOL_SIZE)[:count] * _std(spec, name, shape[1])
-    return noise.bfloat16().repeat(math.ceil(count / POOL_SIZE))[:count].view(shape)
+    noise = _noise().roll(zlib.crc32(name.encode()) % NOISE_VALUES)[:count] * _std(spec, name, shape[1])
+    return noise.bfloat16().repeat(math.ceil(count / NOISE_VALUES))[:count].view(shape)
 
 
 @cache
-def _pool() -> Tensor:
+def _noise() -> Tensor:
     import torch
 
-    return torch.randn(POOL_SIZE, generator=torch.Generator().manual_seed(0))
+    return torch.randn(NOISE_VALUES, generator=torch.Generator().manual_seed(0))
 
 
 def _std(spec: Spec, name: str, inputs: int) -> float:

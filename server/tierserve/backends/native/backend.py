@@ -1,4 +1,4 @@
-"""Importing this module raises ImportError where the kernels were not built."""
+"""The native back end. Importing this module raises ImportError where the kernels were not built."""
 
 import os
 from collections.abc import Sequence
@@ -29,7 +29,8 @@ def choose_instruction_set() -> str:
 
 def load_native(rungs: Sequence[tuple[Network, Setup]], layout: KVLayout) -> Backends:
     workspace = Workspace(rungs[0][1].threads, layout.pool_bytes)
-    # From the top: the others then fit in its activations, and the largest copies are gone before memory fills.
+    # The top rung loads first. The others can then reuse its activations, and the largest temporary copies of weights
+    # are freed before memory fills.
     loaded: list[Backend] = [
         NativeBackend(*rungs[index], (workspace, layout.pagings[index])) for index in reversed(range(len(rungs)))
     ]

@@ -16,18 +16,18 @@ from tierserve.model.blocks import Attention, Matrix, Norm, Read
 from tierserve.model.kv_layout import Paging
 from tierserve.model.spec import Activation, Spec
 
-SLICE_ROWS = 256  # of a weight are held in float32 at a time; it is a whole number of panels
+SLICE_ROWS = 256  # how many rows of a weight are held in float32 at a time; a whole number of panels
 GATES: dict[Activation, kernels.Epilogue] = {"silu": kernels.Epilogue.swiglu, "gelu_tanh": kernels.Epilogue.geglu}
 
 
 @dataclass(frozen=True)
 class Rows:
     buffer: kernels.Buffer
-    norm: kernels.Norm | None = None  # is yet to be applied, by the product that reads these rows
+    norm: kernels.Norm | None = None  # a pending norm, which the product that reads these rows applies
 
 
 class Recorder:
-    """The `Operations` of forward.py."""
+    """Implements the `Operations` of forward.py by adding each to the C++ program."""
 
     def __init__(
         self, spec: Spec, setup: Setup, instruction_set: str, workspace: kernels.Workspace, paging: Paging
@@ -55,12 +55,12 @@ class Recorder:
         widths = [tier.width for tier in spec.tiers]
         program = kernels.Program(instruction_set, kernels.DType[setup.dtype], workspace, limits, widths, heads)
         self.program = program
-        # A layer has finished with an operation's result before the next layer makes its own, so they share.
+        # Layers share each operation's buffer, as one has finished with it before the next writes to it.
         self._buffer = cache(lambda operation, width: program.buffer(width))
         self._table = cache(lambda angles: program.rotary_table(_floats(angles(context))))
 
     def load(self) -> None:
-        """The largest come first, so that their copies are gone before the rest have taken their memory."""
+        """Loads the largest weights first, so that their temporary copies are freed before memory fills."""
         for _, load in sorted(self._loads, key=lambda entry: -entry[0]):
             load()
         kernels.trim_heap()
@@ -136,7 +136,7 @@ def _floats(tensor: Tensor) -> Floats:
 
 
 def _slices(weight: Tensor, boosts: Tensor | None = None) -> Iterator[tuple[int, Floats]]:
-    """Each is valid until the next."""
+    """Gives each slice's first row and its values. One buffer is reused, so a slice is valid only until the next."""
     staging = torch.empty(SLICE_ROWS, weight.shape[1], dtype=torch.float32)
     for first in range(0, len(weight), SLICE_ROWS):
         rows = weight[first : first + SLICE_ROWS].detach()

@@ -11,7 +11,7 @@ from tierserve.backends.base import Backend, Backends, Setup
 from tierserve.backends.batch import Batch, Draws, padded_counts, power_of_two
 from tierserve.backends.forward import forward
 from tierserve.backends.kv_pool import KVPool
-from tierserve.backends.triton.descriptor import staging
+from tierserve.backends.triton.descriptor import staging_buffer
 from tierserve.backends.triton.kernels.hardware import INTERPRETED
 from tierserve.backends.triton.kernels.sample import sample_rows
 from tierserve.backends.triton.launch import Launch, compile_ahead
@@ -24,7 +24,7 @@ from tierserve.model.blocks import Network
 
 def load_triton(rungs: Sequence[tuple[Network, Setup]], pool: KVPool) -> Backends:
     workspace = Workspace(pool)
-    # From the top, so that the others fit in its activations.
+    # The top rung loads first, so that the others can reuse its activations.
     loaded: list[Backend] = [TritonBackend(*rungs[index], workspace, index) for index in reversed(range(len(rungs)))]
     return Backends(loaded[::-1], pool.layout, pool.clear)
 
@@ -52,15 +52,15 @@ class TritonBackend:
             self.memory.previous[: len(previous)].copy_(previous)
         self.replays[rows]()
         if outputs:
-            # Where tiers share a block of the readout, its rows are theirs together.
-            most = recording.step.shape.most_outputs if recording.separate_readouts else outputs
+            # The launch is sized for the block with most outputs. A block that tiers share may have all of them.
+            most = recording.step.row_layout.most_outputs if recording.separate_readouts else outputs
             recording.readouts[power_of_two(most)]()
         return self.memory.logits[:outputs, : self.vocab_size]
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         keys = draws.keys.view(np.int32)
         fields = [draws.temperature, draws.top_k, draws.top_p, draws.min_p, keys[0::2], keys[1::2]]
-        host = staging(len(logits) * len(fields), logits.device)
+        host = staging_buffer(len(logits) * len(fields), logits.device)
         host.numpy().reshape(-1, len(fields)).T[:] = [field.view(np.int32) for field in fields]
         chosen = torch.empty(len(logits), dtype=torch.int64, device=logits.device)
         if len(logits):
@@ -68,7 +68,7 @@ class TritonBackend:
         return chosen
 
     def _capture(self) -> None:
-        """Every launch runs once first, on an empty step: a capture may not load a kernel."""
+        """Captures the CUDA graphs. No kernel may load during a capture, so each first runs on an empty step."""
         launches = every_launch(self.recordings, self.memory)
         compile_ahead(launches, self.setup.threads)
         _run(launches)

@@ -1,4 +1,4 @@
-"""The step descriptor: all that the kernels know of a batch but its pages, in one buffer that takes one copy.
+"""The step descriptor: a batch's metadata for the kernels, except its pages, in one buffer that is uploaded at once.
 
 Most steps differ from the one before only in their tokens and positions. So a copy of the buffer stays on the host, its
 sections for those come first, and an upload ends after them unless the rest changed too.
@@ -15,11 +15,12 @@ from tierserve.backends.batch import Batch, Ints, stairs
 from tierserve.backends.triton.tiles import SHORT_RUN
 from tierserve.model.spec import Spec
 
+# A piece is as many rows of a run as one attention tile takes.
 PIECE_FIELDS = 4  # first row, rows, row of the page table, KV heads
 
 
-def staging(words: int, device: torch.device) -> Tensor:
-    """Host memory for a copy that does not wait.
+def staging_buffer(words: int, device: torch.device) -> Tensor:
+    """Pinned host memory, for an upload that does not wait for the device.
 
     The host may be steps ahead of the device. PyTorch's allocator does not hand pinned memory out
     again until the copies from it have run, so a fresh buffer for each copy is both safe and cheap.
@@ -27,8 +28,8 @@ def staging(words: int, device: torch.device) -> Tensor:
     return torch.empty(words, dtype=torch.int32, pin_memory=device.type == "cuda")
 
 
-class _Shape(NamedTuple):
-    """What follows from a batch's tiers, lengths, page rows and outputs."""
+class _RowLayout(NamedTuple):
+    """What is derived from a batch's tiers, lengths, page rows and outputs. It is reused while `key` is unchanged."""
 
     key: list[bytes]
     row_runs: Ints
@@ -49,7 +50,7 @@ class Descriptor:
             **dict.fromkeys(
                 ["tokens", "carried", "positions", "angle_rows", "row_tiers", "row_heads", "page_rows"], rows
             ),
-            **dict.fromkeys(["row_stairs", "output_stairs"], len(spec.tiers) + 1),  # so entry 0 is the count
+            **dict.fromkeys(["row_stairs", "output_stairs"], len(spec.tiers) + 1),  # entry 0 is the total count
             **dict.fromkeys(["short_count", "long_count"], 1),
             **dict.fromkeys(["output_rows", "output_tiers"], self.outputs),
             "short_pieces": rows * PIECE_FIELDS,
@@ -62,7 +63,7 @@ class Descriptor:
         self.words = torch.zeros(end, dtype=torch.int32, device=setup.device)
         self._copy = np.zeros(end, np.int32)
         self._host = {name: self._copy[section] for name, section in self.sections.items()}
-        self.shape = _Shape([], self._copy[:0], self._copy[:0], 0)
+        self.row_layout = _RowLayout([], self._copy[:0], self._copy[:0], 0)
 
     def __getitem__(self, name: str) -> Tensor:
         return self.words[self.sections[name]]
@@ -70,15 +71,15 @@ class Descriptor:
     def upload(self, batch: Batch) -> None:
         host, rows, end = self._host, len(batch.tokens), self.sections["row_tiers"].start
         layout = batch.tiers, batch.lengths, batch.run_rows, batch.output_rows, batch.output_tiers
-        if (key := [each.tobytes() for each in layout]) != self.shape.key:
+        if (key := [each.tobytes() for each in layout]) != self.row_layout.key:
             self._lay_out(batch, key)
             end = len(self._copy)
-        _, runs, offsets, _ = self.shape
+        runs, offsets = self.row_layout.row_runs, self.row_layout.row_offsets
         host["tokens"][:rows], host["carried"][:rows] = batch.tokens, batch.carried
         host["positions"][:rows] = host["angle_rows"][:rows] = batch.starts.take(runs) + offsets
         if batch.horizons is not None:
             host["angle_rows"][:rows] = batch.angle_starts(self.short_context).take(runs) + offsets
-        staged = staging(end, self.words.device)
+        staged = staging_buffer(end, self.words.device)
         staged.numpy()[:] = self._copy[:end]
         self.words[:end].copy_(staged, non_blocking=True)
 
@@ -104,7 +105,7 @@ class Descriptor:
             self._host[name][: values.size] = values.ravel()  # raises if the batch is too big
         self._host["short_count"][0], self._host["long_count"][0] = len(short_pieces), len(long_pieces)
         offsets = np.arange(len(runs), dtype=np.int32) - first_rows.take(runs)
-        self.shape = _Shape(key, runs, offsets, int((output_stairs[:-1] - output_stairs[1:]).max()))
+        self.row_layout = _RowLayout(key, runs, offsets, int((output_stairs[:-1] - output_stairs[1:]).max()))
 
 
 def _cut(runs: Ints, rows: int) -> Ints:

@@ -23,7 +23,7 @@ class Workspace:
 
 
 class Memory:
-    """One rung's."""
+    """One rung's device memory: its weights, page table and logits, and its views of the shared workspace."""
 
     def __init__(self, spec: Spec, setup: Setup, workspace: Workspace | None = None, rung: int = 0) -> None:
         workspace = workspace or Workspace(KVPool.zeros(lone_layout(spec, setup), setup.device))
@@ -36,7 +36,7 @@ class Memory:
         self.activations = workspace.activations
 
     def activation(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
-        """The same name gives the same memory, unless it has to grow: so record the largest graph first."""
+        """The same name gives the same memory unless it has to grow, so the largest graph must be recorded first."""
         shape = (*shape[:-1], pitch(shape[-1]))
         key, size = (name, dtype or self.dtype), math.prod(shape)
         if key not in self.activations or len(self.activations[key]) < size:

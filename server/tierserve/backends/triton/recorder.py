@@ -24,14 +24,17 @@ from tierserve.model.spec import Activation, Spec
 
 @dataclass
 class Rows:
-    """An activation. The residual stream's last branch stays apart until a norm, which reads both, adds it."""
+    """An activation. For the residual stream, `branch` is a pending addition, which the next norm kernel makes."""
 
     values: Tensor  # [rows, pitch]
     branch: Tensor | None = None  # [splits, rows, pitch]
 
 
 class Recorder:
-    """The operations of `forward`. It leaves `trunk`, and `readouts` by the most outputs that a block may serve."""
+    """Implements the `Operations` of forward.py by listing launches.
+
+    `trunk` has those that go into the CUDA graph. `readouts` has the last product, for each padded count of outputs.
+    """
 
     def __init__(self, spec: Spec, setup: Setup, memory: Memory, target: Target, rows: int) -> None:
         self.spec, self.setup, self.memory, self.target, self.rows = spec, setup, memory, target, rows
@@ -87,7 +90,7 @@ class Recorder:
         return Rows(residual.values, y)
 
     def readout(self, x: Rows, norm: Norm, matrix: Matrix) -> Rows:
-        """The product stays out of the graph: a step's rows say little of how many outputs it has."""
+        """The product is launched outside the graph, since steps with equal rows can differ widely in outputs."""
         normed = self._norm(x, norm, "normed", gather=True)
         self.separate_readouts = all(len(block.tiers) == 1 for block in matrix.blocks)
         for outputs in padded_counts(self.step.outputs):
@@ -134,7 +137,7 @@ class Recorder:
 
         def gain(read: Read | None, heads: int) -> Tensor:
             size = (heads * self.spec.head_dim,)
-            return self.weights.tensor(read, size, torch.float32) if read else angles  # never read
+            return self.weights.tensor(read, size, torch.float32) if read else angles  # a placeholder, never read
 
         count = tiles.rows_per_program(16, self.target)
         arguments = dict(

@@ -26,7 +26,7 @@ from tierserve.model.kv_layout import KVLayout, Paging
 log = logging.getLogger(__name__)
 
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.08}  # of ‖logits − torch's‖ / ‖torch's‖, in a step's median row
-WORST_ROW = 4  # times that. Among hundreds of random tokens some magnify rounding, but a wrong row is off by about 1.
+WORST_ROW = 4  # the worst row may be off by this many tolerances: some magnify rounding, but a wrong one is off by 1
 INTERPRETED_ROWS = [32]  # the interpreter has one size of tile, and takes a second a step
 
 
@@ -52,7 +52,7 @@ def _checked(rungs: Sequence[tuple[Network, Setup]], layout: KVLayout, pools: li
     from tierserve.backends.triton.backend import check_setup, load_triton
 
     check_setup(rungs[0][1])
-    # The twins come first, one at a time, so that the card never holds any weights twice.
+    # The reference back ends run first, one at a time, so that the card never holds any weights twice.
     trials = [_trial(*rung, paging) for rung, paging in zip(rungs, layout.pagings, strict=True)]
     pools.append(KVPool.zeros(layout, rungs[0][1].device))
     backends = load_triton(rungs, pools[0])
@@ -76,11 +76,11 @@ def _trial(network: Network, setup: Setup, paging: Paging) -> tuple[list[Batch],
     own = replace(setup, pages=setup.pages * len(paging.offsets))
     batches = covering_batches(network.spec, own, None if setup.device.type == "cuda" else INTERPRETED_ROWS)
     count = 1 + max((int(batch.pages.max()) for batch in batches), default=0)
-    twin = TorchBackend(network, replace(setup, pages=count))
-    expected = [twin.forward(batch, None).cpu() for batch in batches]
-    del twin
+    reference = TorchBackend(network, replace(setup, pages=count))
+    expected = [reference.forward(batch, None).cpu() for batch in batches]
+    del reference
     release_memory()
-    # The last frames, where an offset that overflowed would show.
+    # The check uses the pool's last frames, where an offset that overflowed would show.
     frames = list(range(setup.pages - paging.frames_for(count), setup.pages))
     pages = np.array(paging.pages(frames, count), np.int32)
     return [replace(batch, pages=pages[batch.pages]) for batch in batches], expected
@@ -99,7 +99,7 @@ def _check_sampling(backend: Backend, logits: Tensor) -> None:
     draws = Draws(cycle(0, 1, 0.7, 1.5), cycle(0, 0, 20).astype(np.int32), cycle(1, 0.5), cycle(0, 0, 0, 0, 0.1), keys)
     got = backend.sample(logits.to(backend.setup.device), draws).cpu()
     wrong = int((got != sampling.sample(logits[:, : backend.setup.sampled_ids], draws)).sum())
-    if wrong > 1:  # rounding may tip one near tie
+    if wrong > 1:  # rounding may decide one close draw differently
         raise ArithmeticError(f"{wrong} of {len(logits)} samples differ from torch's")
 
 

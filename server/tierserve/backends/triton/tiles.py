@@ -54,7 +54,8 @@ class Tile:
     prefetch: bool = False
 
 
-# Keyed by the most rows that an entry serves. Only a branch may be split, since only a norm adds planes up.
+# Keyed by the most rows that an entry serves. Only a "branch" product may be split along its inputs (split-K), since
+# the norm kernel that follows it adds up the partial sums.
 MANY = 2**31
 MATMUL: dict[Role, dict[int, Tile]] = {
     "linear": {
@@ -77,16 +78,16 @@ MATMUL: dict[Role, dict[int, Tile]] = {
     },
     "readout": {16: Tile(16, 64, 128, 4, 4), 64: Tile(64, 128, 64, 4, 4), MANY: Tile(128, 128, 64, 8, 4)},
 }
-FLOAT32_MATMUL = {16: Tile(16, 32, 32, 4, 2), MANY: Tile(64, 64, 16, 8, 2)}  # no tensor cores: for checking
-# The page table is loaded before the keys, and Triton splits its stages between the two. So five give two buffers.
+FLOAT32_MATMUL = {16: Tile(16, 32, 32, 4, 2), MANY: Tile(64, 64, 16, 8, 2)}  # no tensor cores; only for checks
+# Triton divides its pipeline stages between loading the page table and loading the keys, so five give two buffers.
 SHORT_ATTENTION = Tile(16, 64, 128, 4, 5)
 LONG_ATTENTION = Tile(128, 64, 128, 8, 3)
-SHORT_RUN = 16  # rows; a step of no more has the long attention kernel left out, and may split contexts
+SHORT_RUN = 16  # rows; a step of at most this many skips the long attention kernel, and may split contexts
 MAX_CONTEXT_SPLITS = 16
 
 
 def matmul_tile(role: Role, rows: int, dtype: DType, target: Target) -> Tile:
-    if target is INTERPRETER:  # which pays by the operation, whatever its size
+    if target is INTERPRETER:  # its time depends on the number of operations, so large tiles are fastest
         return Tile(64, 256, 64, 1, 1, splits=2 if role == "branch" and rows <= SHORT_RUN else 1)
     table = FLOAT32_MATMUL if dtype == "float32" else MATMUL[role]
     tile = next(tile for most, tile in table.items() if rows <= most)
@@ -118,7 +119,7 @@ def context_splits(rows: int, kv_heads: int, target: Target) -> int:
 
 
 def piece_programs(pieces: int, target: Target) -> int:
-    """Attention's programs loop over the pieces, so fewer will do. The interpreter pays for each idle one."""
+    """Attention's programs loop over the pieces, so fewer will do. Idle ones cost time in the interpreter."""
     return min(pieces, 2) if target is INTERPRETER else pieces
 
 

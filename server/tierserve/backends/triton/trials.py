@@ -10,8 +10,8 @@ from tierserve.backends.batch import Batch, padded_counts
 from tierserve.model.kv_layout import PAGE_TOKENS, blocks_for
 from tierserve.model.spec import Spec
 
-LONGEST_RUN = 300  # a few tiles of attention, and short enough for the twin's whole matrix of scores
-LOWER_RUNS = 4
+LONGEST_RUN = 300  # a few tiles of attention, and short enough for the torch back end's whole matrix of scores
+LOWER_RUNS = 4  # the most runs that a step adds at lower tiers
 
 
 def covering_batches(spec: Spec, setup: Setup, counts: Sequence[int] | None = None) -> list[Batch]:

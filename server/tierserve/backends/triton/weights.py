@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tierserve.backends.batch import power_of_two
-from tierserve.backends.loading import Packed, fill, float_type
+from tierserve.backends.loading import PackedBlock, fill, float_type
 from tierserve.backends.quantize import GROUP_INPUTS, boosted_blocks, group_sizes
 from tierserve.model.blocks import Angles, Block, Matrix, Norm, Read
 from tierserve.model.lineup import INTEGER_DTYPES, DType
@@ -20,7 +20,7 @@ from tierserve.model.spec import Spec
 ALIGN = 16  # features; the most that a vector load can gain from
 
 
-class Placed(NamedTuple):
+class PlacedBlock(NamedTuple):
     """A block, and where its parts begin in its matrix's tensors."""
 
     first_tier: int
@@ -29,12 +29,12 @@ class Placed(NamedTuple):
     stop: int
     inputs: int
     row_length: int  # in `values`
-    value: int
+    value: int  # this and the next two are offsets into `values`, `scales` and `factors`
     scale: int
     factor: int
 
 
-Shape = tuple[Placed, ...]
+PlacedBlocks = tuple[PlacedBlock, ...]
 
 
 def pitch(features: int) -> int:
@@ -45,15 +45,15 @@ def pitch(features: int) -> int:
 @dataclass(frozen=True)
 class PackedMatrix:
     """The blocks end to end, each row-major. In a floating type a block's scale is multiplied in, and `scales` and
-    `factors` are never read. In an integer type the three tensors hold the blocks' `Packed`."""
+    `factors` are never read. In an integer type the three tensors hold the blocks' `PackedBlock`."""
 
     dtype: DType
     values: Tensor
     scales: Tensor
     factors: Tensor
-    group_starts: Tensor | None  # for int4, unless only the last group is short; it ends with the last one's stop
+    group_starts: Tensor | None  # int4: each group's first input, then the end; None if only the last group is short
     bias: Tensor | None  # [outputs] in float32
-    shape: Shape
+    shape: PlacedBlocks
     input_align: int
     output_align: int
 
@@ -72,7 +72,7 @@ class Weights:
     def __init__(self, spec: Spec, device: torch.device, dtype: DType, context: int) -> None:
         self.spec, self.device, self.dtype = spec, device, dtype
         self.matrix: Callable[[Matrix], PackedMatrix] = cache(self._matrix)
-        self.panels: Callable[[Shape, int], Tensor] = cache(self._panels)
+        self.panels: Callable[[PlacedBlocks, int], Tensor] = cache(self._panels)
         self.norm: Callable[[Norm], PackedNorm] = cache(self._norm)
         self.tensor: Callable[[Read, tuple[int, ...], torch.dtype], Tensor] = cache(self._tensor)
         self.angles: Callable[[Angles], Tensor] = cache(lambda angles: angles(context).to(device))
@@ -96,7 +96,7 @@ class Weights:
         for boosted in () if values.is_meta else boosted_blocks(matrix, dtype):
             index = blocks.index(boosted.block)
             places = zip(wholes, offsets[index], outlines[index], strict=True)
-            packed = Packed(*(whole[first:][: part.numel()].view(part.shape) for whole, first, part in places))
+            packed = PackedBlock(*(whole[first:][: part.numel()].view(part.shape) for whole, first, part in places))
             if dtype in INTEGER_DTYPES:
                 packed.fill(boosted, sizes)
             else:
@@ -108,21 +108,21 @@ class Weights:
         regular = dtype != "int4" or all(size == GROUP_INPUTS for size in sizes[:-1])
         starts = None if regular else torch.tensor([0, *accumulate(sizes)], dtype=torch.int32).to(self.device)
         shape = tuple(
-            Placed(b.tiers.start, b.tiers.stop, b.start, b.stop, b.inputs, outline.levels.shape[1], *offset)
+            PlacedBlock(b.tiers.start, b.tiers.stop, b.start, b.stop, b.inputs, outline.levels.shape[1], *offset)
             for b, outline, offset in zip(blocks, outlines, offsets, strict=False)
         )
         input_align = math.gcd(ALIGN, *(block.inputs for block in blocks))
         output_align = math.gcd(ALIGN, *(block.stop for block in blocks))
         return PackedMatrix(dtype, values, scales, factors, starts, bias, shape, input_align, output_align)
 
-    def _outline(self, block: Block, dtype: DType, sizes: list[int]) -> Packed:
+    def _outline(self, block: Block, dtype: DType, sizes: list[int]) -> PackedBlock:
         """The shapes and types of a block's parts."""
         if dtype in INTEGER_DTYPES:
-            return Packed.empty(block, dtype, sizes, torch.device("meta"))
+            return PackedBlock.empty(block, dtype, sizes, torch.device("meta"))
         values = torch.empty(block.stop - block.start, block.inputs, dtype=float_type(dtype), device="meta")
-        return Packed(values, *torch.empty(2, 0, device="meta"))
+        return PackedBlock(values, *torch.empty(2, 0, device="meta"))
 
-    def _panels(self, shape: Shape, columns: int) -> Tensor:
+    def _panels(self, shape: PlacedBlocks, columns: int) -> Tensor:
         """The table that `staircase_matmul` walks."""
         panels = [
             (

@@ -1,6 +1,6 @@
 """Gemma 3's text model, alone or inside a multimodal checkpoint.
 
-Local and global layers each have their own rotary settings. A norm follows each branch, and gains are stored less one.
+Local and global layers each have their own rotary settings. A norm follows each branch. All norms store gain - 1.
 """
 
 import re
@@ -14,9 +14,13 @@ from tierserve.model.formats.rope_settings import OBJECT, rotation
 def _settings(config: Config) -> dict[str, Any]:
     sizes = windows(config, lambda layer: (layer + 1) % setting(config, "sliding_window_pattern", COUNT))
     new = setting(config, "rope_parameters", OBJECT) if config.get("rope_parameters") else {}
-    near = {"rope_theta": config["rope_local_base_freq"], "rope_scaling": new.get(LOCAL), "rope_parameters": None}
-    far = {"rope_scaling": config.get("rope_scaling") or new.get(GLOBAL), "rope_parameters": None}
-    local, keys = rotation({**config, **near}), rotation({**config, **far})
+    local_settings = {
+        "rope_theta": config["rope_local_base_freq"],
+        "rope_scaling": new.get(LOCAL),
+        "rope_parameters": None,
+    }
+    global_settings = {"rope_scaling": config.get("rope_scaling") or new.get(GLOBAL), "rope_parameters": None}
+    local, keys = rotation({**config, **local_settings}), rotation({**config, **global_settings})
     return keys | {
         "rotaries": [(local if size else keys)["rotaries"][0] for size in sizes],
         "windows": sizes,

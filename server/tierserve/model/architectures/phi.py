@@ -8,7 +8,7 @@ from tierserve.model.formats.rope_settings import rope_parameters, rotation
 
 def _settings(config: Config) -> dict[str, Any]:
     rope = rope_parameters(config)
-    if rope["rope_type"] in ("su", "yarn"):  # the first releases' names for it
+    if rope["rope_type"] in ("su", "yarn"):  # the first releases' names for LongRoPE
         rope["rope_type"] = "longrope"
     sizes = windows(config, lambda layer: config.get("sliding_window"))
     return rotation(config, rope, may_be_partial=True) | {"windows": sizes}

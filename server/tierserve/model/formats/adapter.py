@@ -22,7 +22,7 @@ SIZES = {
     "num_attention_heads": "n_heads",
     "max_position_embeddings": "seq_len",
 }
-ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
+HUB_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
 MODEL_NAMES = {
     "embed.weight": "model.embed_tokens.weight",
     "final_norm.weight": "model.norm.weight",
@@ -49,10 +49,10 @@ class Adapter:
     classes: tuple[str, ...]  # as `architectures` may list them
     defaults: Config  # what transformers assumes for keys that config.json leaves out
     settings: Callable[[Config], dict[str, Any]]  # from config.json, the keys of model.json that are not mere sizes
-    fixed: Config = field(default_factory=dict)  # keys of which we compute one value; null means that value too
+    fixed: Config = field(default_factory=dict)  # keys for which we support only this value (or null)
     layer_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # where they are not LAYER_NAMES
     text_config: Callable[[Config], Config] = lambda config: config  # the language model's part of config.json
-    text_name: Callable[[str], str | None] = lambda name: name  # a stored tensor's name in it, or None for another part
+    text_name: Callable[[str], str | None] = lambda name: name  # a tensor's name in that part; None if it is not in it
 
     def spec(self, stored: Config) -> Spec:
         config = {"hidden_act": "silu", "rms_norm_eps": 1e-6, **self.defaults, **self.text_config(stored)}
@@ -96,13 +96,13 @@ def setting(config: Config, key: str, rule: Rule) -> Any:
 
 
 def activation(config: Config, key: str) -> str:
-    if str(config[key]) not in ACTIVATIONS:
-        raise ModelError(f"{key!r} = {config[key]!r} is not supported: use a model with {', '.join(ACTIVATIONS)}.")
-    return ACTIVATIONS[config[key]]
+    if str(config[key]) not in HUB_ACTIVATIONS:
+        raise ModelError(f"{key!r} = {config[key]!r} is not supported: use a model with {', '.join(HUB_ACTIVATIONS)}.")
+    return HUB_ACTIVATIONS[config[key]]
 
 
 def biases(config: Config) -> list[str]:
-    """Where `attention_bias` and `mlp_bias` put them."""
+    """The matrices that have a bias, according to `attention_bias` and `mlp_bias`."""
     attention = ["attn.qkv", "attn.out"] if config.get("attention_bias") else []
     return attention + (["mlp.w1", "mlp.w3", "mlp.w2"] if config.get("mlp_bias") else [])
 

@@ -12,7 +12,14 @@ from typing import TYPE_CHECKING
 from tierserve.errors import ModelError
 from tierserve.model.architectures import find_adapter
 from tierserve.model.config import parse_spec
-from tierserve.model.formats.files import DTYPES, HUB_CONFIG_FILE, SPEC_FILE, StoredTensor, read_json, stored_tensors
+from tierserve.model.formats.files import (
+    HUB_CONFIG_FILE,
+    SPEC_FILE,
+    STORED_DTYPES,
+    StoredTensor,
+    read_json,
+    stored_tensors,
+)
 from tierserve.model.formats.released import is_released, released_sources, released_spec
 from tierserve.model.layout import Shape, Sources, tensor_shapes
 from tierserve.model.model import LazyWeights
@@ -52,8 +59,10 @@ def read_checkpoint(folder: Path) -> tuple[Spec, LazyWeights]:
     if mismatch := _mismatch({name: tensor.shape for name, tensor in stored.items()}, expected):
         raise ModelError(f"{file} does not match the weights beside it: {mismatch}. Use the two files of one model.")
     for name, tensor in stored.items():
-        if tensor.dtype not in DTYPES:
-            raise ModelError(f"{tensor.path} holds {name} as {tensor.dtype}: use weights in {', '.join(DTYPES)}.")
+        if tensor.dtype not in STORED_DTYPES:
+            raise ModelError(
+                f"{tensor.path} holds {name} as {tensor.dtype}: use weights in {', '.join(STORED_DTYPES)}."
+            )
     return spec, LazyWeights({name: partial(_stacked, stored, each) for name, each in parts.items()})
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tierserve.errors import ModelError
 from tierserve.model.config import spec_json
-from tierserve.model.formats.files import DTYPES, SPEC_FILE, WEIGHTS_FILE
+from tierserve.model.formats.files import SPEC_FILE, STORED_DTYPES, WEIGHTS_FILE
 from tierserve.model.layout import Shape, tensor_shapes
 from tierserve.model.model import Model
 from tierserve.model.tokenization.vocabulary import vocabulary_files
@@ -21,7 +21,7 @@ from tierserve.model.tokenization.vocabulary import vocabulary_files
 
 @dataclass(frozen=True)
 class AnnotatedModel(Model):
-    """Its metadata goes into the header of its weights, so it is wherever they are copied or downloaded."""
+    """A model with metadata for the header of its safetensors file, which then travels with the weights."""
 
     metadata: Mapping[str, str] = field(default_factory=dict)
 
@@ -50,7 +50,7 @@ def write_tensors(
     metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Streams the safetensors format, whose own writer wants every tensor in memory at once."""
-    code = next(code for code, name in DTYPES.items() if getattr(torch, name) == dtype)
+    code = next(code for code, name in STORED_DTYPES.items() if getattr(torch, name) == dtype)
     # transformers refuses metadata that names no format.
     entries: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}} if metadata else {}
     end = 0

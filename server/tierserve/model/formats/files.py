@@ -22,7 +22,7 @@ HUB_CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 GGUF_SUFFIX = ".gguf"
-DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+STORED_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 LARGEST_WEIGHT = 3.39e38  # anything more would become infinite in bfloat16
 
 
@@ -38,7 +38,7 @@ class StoredTensor:
         """Reads rather than maps: a mapped page counts as our memory, and faults if the file is replaced."""
         import torch
 
-        tensor = torch.empty(self.shape, dtype=getattr(torch, DTYPES[self.dtype]))
+        tensor = torch.empty(self.shape, dtype=getattr(torch, STORED_DTYPES[self.dtype]))
         try:
             with self.path.open("rb") as file:
                 file.seek(self.offset)
@@ -47,7 +47,7 @@ class StoredTensor:
             raise ModelError(f"Cannot read {self.path}: {error.strerror}.") from error
         if count != tensor.nbytes:
             raise ModelError(f"{self.path} was cut short while it was being read: start again once it is whole.")
-        # One pass that allocates nothing. If any value is NaN, so are both ends.
+        # `aminmax` makes one pass and allocates nothing. If any value is NaN, the minimum and the maximum are too.
         if count and not all(abs(end.item()) < LARGEST_WEIGHT for end in tensor.aminmax()):
             raise ModelError(
                 f"{self.path} has NaN or infinity in the tensor {self.name}: download or copy it again, or use a "
@@ -90,11 +90,11 @@ def refuse_gguf(source: str, files: Iterable[str], original: str | None = None) 
 
 
 def refuse_local_gguf(source: str) -> None:
-    """A folder is known by its files, a file by its first bytes, and what is not here by its name."""
+    """Recognises GGUF by a folder's files, by a file's first bytes, or by the name of a path that does not exist."""
     path = Path(source).expanduser()
     with suppress(OSError):  # whoever reads it next says why it cannot be read
         if path.is_dir():
-            files = (*path.glob("*"), *path.glob(f"*/*{GGUF_SUFFIX}"))  # large ones have a folder for each size
+            files = (*path.glob("*"), *path.glob(f"*/*{GGUF_SUFFIX}"))  # large repositories have a folder for each size
             refuse_gguf(source, (file.name for file in files))
         elif path.is_file():
             with path.open("rb") as file:

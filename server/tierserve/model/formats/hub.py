@@ -33,7 +33,7 @@ LISTING_TIMEOUT = 10  # seconds, after which a cached copy is used
 
 
 class UnreadHeaders(ModelError):
-    """The hub gave no part of a file, as some mirrors do not. It may still give the whole."""
+    """The safetensors headers could not be fetched alone, as some mirrors serve only whole files."""
 
 
 @dataclass(frozen=True)
@@ -63,11 +63,11 @@ class Snapshot:
             try:
                 path = hf_hub_download(self.repo, name, revision=self.commit)
             except Exception as error:
-                raise self._cut_off(error) from error
+                raise self._download_error(error) from error
         return Path(path).parents[name.count("/")]
 
-    def record(self) -> None:
-        """Teaches the cache which commit the revision is. Call it once all but the weights are here."""
+    def update_ref(self) -> None:
+        """Points the cache's ref for the revision at this commit. Call it once all but the weights are here."""
         from huggingface_hub import hf_hub_download
 
         if self.online:
@@ -76,13 +76,13 @@ class Snapshot:
             try:
                 hf_hub_download(self.repo, min(self.files.intersection(FIRST_FILES)), revision=self.revision)
             except Exception as error:
-                raise self._cut_off(error) from error
+                raise self._download_error(error) from error
 
     def _last_whole_copy(self) -> Path | None:
         copy = cached_copy(self.repo, self.revision)
         return copy if copy and has_weights(copy) else None
 
-    def _cut_off(self, error: Exception) -> ModelError:
+    def _download_error(self, error: Exception) -> ModelError:
         explained = _explained(error, self.repo, self.commit)
         if self._last_whole_copy():
             return ModelError(f"{explained} With HF_HUB_OFFLINE=1 the last whole copy is used.")
@@ -101,7 +101,7 @@ def download_settings(repo: str, revision: str | None) -> tuple[Snapshot, Path]:
     refuse_gguf(repo, snapshot.files, snapshot.original)
     index = () if WEIGHTS_FILE in snapshot.files else (INDEX_FILE,)  # one may be left from when there were shards
     folder = snapshot.fetch(SPEC_FILE, HUB_CONFIG_FILE, optional=(*index, *snapshot.vocabulary_files))
-    snapshot.record()
+    snapshot.update_ref()
     if snapshot.online and snapshot.files.isdisjoint((WEIGHTS_FILE, INDEX_FILE)):
         raise ModelError(
             f"Found no {WEIGHTS_FILE} for {repo}. Weights are read from safetensors only, never from .bin or .pt "
@@ -130,7 +130,7 @@ def remote_spec(snapshot: Snapshot, folder: Path) -> Spec:
 
 
 def _may_be_released(snapshot: Snapshot, folder: Path) -> bool:
-    """Only its tensors identify the paper's hub layout, so before they are here its name must do."""
+    """Only tensor names identify the released layout. This guesses whether it is worth fetching them."""
     if SPEC_FILE in snapshot.files:
         return False
     return bool(re.search("elastic|matformer", f"{snapshot.repo} {read_json(folder / HUB_CONFIG_FILE)}", re.IGNORECASE))
@@ -153,7 +153,7 @@ def download_tokenizer(repo: str) -> Path:
         refuse_gguf(repo, snapshot.files, snapshot.original)
     needed = next((name for name in TOKENIZER_FILES if name in snapshot.files), TOKENIZER_FILE)
     folder = snapshot.fetch(needed, optional=(HUB_CONFIG_FILE, *snapshot.vocabulary_files))
-    snapshot.record()
+    snapshot.update_ref()
     return folder
 
 

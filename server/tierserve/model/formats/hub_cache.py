@@ -14,7 +14,7 @@ from tierserve.model.formats.files import HUB_CONFIG_FILE, SPEC_FILE, weight_fil
 from tierserve.model.tokenization.tokenizer import TOKENIZER_FILES
 from tierserve.model.tokenization.vocabulary import VOCABULARY_FILES
 
-FIRST_FILES = (SPEC_FILE, HUB_CONFIG_FILE, *TOKENIZER_FILES)  # whatever we can use has one of these
+FIRST_FILES = (SPEC_FILE, HUB_CONFIG_FILE, *TOKENIZER_FILES)  # every usable repository has one of these
 
 
 def cached_copy(repo: str, revision: str | None) -> Path | None:

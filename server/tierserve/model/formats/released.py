@@ -14,7 +14,7 @@ from tierserve.model.presets import PRESETS
 from tierserve.model.spec import Family, Spec
 
 EMBEDDING, UP_PROJECTION = "embed_tokens.weight", "layers.0.mlp.up_proj.init"
-UNSEEN_KEYS = ("head_dim", "ffn_hidden", "supported", "norm_eps", "seq_len")  # no shape tells these
+KEYS_NOT_IN_SHAPES = ("head_dim", "ffn_hidden", "supported", "norm_eps", "seq_len")  # the tensors do not tell these
 TRANSFORMERS_KEYS = {"rms_norm_eps": "norm_eps", "max_position_embeddings": "seq_len"}
 MODEL_NAMES = {
     "embed.weight": EMBEDDING,
@@ -48,7 +48,7 @@ def released_spec(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Spe
     if known.get("mode") == "full":
         raise ModelError("The hub layout is known for MatFormer only, not for 'mode': 'full': use the export format.")
     values = {"residual_scale": n_layers / 32} | _preset(width, ffn_width) | known  # the card has ρ = 1
-    if missing := [key for key in UNSEEN_KEYS if key not in values]:
+    if missing := [key for key in KEYS_NOT_IN_SHAPES if key not in values]:
         raise ModelError(
             f"No model of the paper is a MatFormer of width {width} and FFN width {ffn_width}, and the tensors do not "
             f"tell its {', '.join(missing)}: add {'these keys' if len(missing) > 1 else 'that key'} to config.json."
@@ -80,5 +80,5 @@ def _preset(width: int, ffn_width: int) -> dict[str, Any]:
     for spec in map(parse_spec, PRESETS.values()):
         if (spec.family, spec.base_width, spec.tiers[-1].ffn_width) == (Family.MATFORMER, width, ffn_width):
             # The authors trained these on GPUs, where their rotary table is in bfloat16.
-            return {key: spec_json(spec)[key] for key in UNSEEN_KEYS} | {"rope_rounding": "bfloat16"}
+            return {key: spec_json(spec)[key] for key in KEYS_NOT_IN_SHAPES} | {"rope_rounding": "bfloat16"}
     return {}

@@ -53,7 +53,7 @@ def rotation(config: Config, rope: Keys | None = None, *, may_be_partial: bool =
     return keys
 
 
-# Each takes the settings, and how often each pair turns within the original context.
+# Each scaling function takes the settings, and how often each pair turns within the original context.
 
 
 def _linear(rope: Keys, turns: list[float]) -> Keys:
@@ -68,7 +68,7 @@ def _llama3(rope: Keys, turns: list[float]) -> Keys:
 def _yarn(rope: Keys, turns: list[float]) -> Keys:
     """Peng et al., "YaRN" (arXiv:2309.00071)."""
     rope = {"beta_fast": 32, "beta_slow": 1} | rope
-    first, last = (  # the pairs that turn so often
+    first, last = (  # the indices of the pairs that turn `beta_fast` and `beta_slow` times
         len(turns) * log(turns[0] / setting(rope, key, POSITIVE)) / log(rope["rope_theta"])
         for key in ("beta_fast", "beta_slow")
     )
@@ -77,7 +77,7 @@ def _yarn(rope: Keys, turns: list[float]) -> Keys:
     first, last = max(first, 0), min(last, 2 * len(turns) - 1)
     divisors = [_blend(rope, (index - first) / (last - first or 1e-3)) for index in range(len(turns))]
     growth = 0.1 * log(max(rope["factor"], 1))
-    pair = ("mscale", "mscale_all_dim")  # they count only together
+    pair = ("mscale", "mscale_all_dim")  # they apply only if both are given
     above, below = (setting(rope, key, POSITIVE) for key in pair) if all(map(rope.get, pair)) else (1, 0)
     return {"divisors": divisors, "scale": rope.get("attention_factor", (1 + growth * above) / (1 + growth * below))}
 

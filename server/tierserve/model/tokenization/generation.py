@@ -36,12 +36,12 @@ _NEUTRAL = {
     "guidance_scale": 1,
     "typical_p": 1,
 }
-# Older versions of transformers wrote all their own defaults into config.json. Those are nobody's choice.
+# Older versions of transformers wrote all their own defaults into config.json, so these are ignored there.
 _LIBRARY_DEFAULTS = {"temperature": 1, "top_k": 50, "top_p": 1, "min_p": None, "repetition_penalty": 1}
 
 
 def read_generation(folder: Path) -> dict[str, Any]:
-    """Before generation_config.json there was only config.json."""
+    """Older models have no generation_config.json, and keep these settings in config.json."""
     if (folder / GENERATION_FILE).exists():
         return read_json(folder / GENERATION_FILE)
     config = read_json(folder / HUB_CONFIG_FILE) if (folder / HUB_CONFIG_FILE).exists() else {}

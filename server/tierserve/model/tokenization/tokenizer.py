@@ -22,7 +22,7 @@ _CLASS_TOKENS = {
     "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
     "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
 }
-# For these types of model transformers overrules the class that the settings name. With none, the file stands as it is.
+# For these model types, transformers ignores the class that the settings name. "" means that the file is used as it is.
 _MODEL_CLASSES = dict.fromkeys(("mistral", "mistral3", "ministral", "phi3"), "") | {"qwen2": "Qwen2Tokenizer"}
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -76,7 +76,7 @@ def with_added_tokens(tokenizer: Tokenizer, tokens: Iterable[AddedToken]) -> Tok
     return copy
 
 
-def first_ids(tokenizer: Tokenizer, count: int | None = None) -> Tokenizer:
+def copy_with_first_ids(tokenizer: Tokenizer, count: int | None = None) -> Tokenizer:
     """A copy without the added tokens from the id `count` on."""
     added = sorted(tokenizer.get_added_tokens_decoder().items())
     return with_added_tokens(tokenizer, (token for id, token in added if count is None or id < count))
@@ -88,11 +88,11 @@ def _parse(content: bytes) -> Tokenizer:
     if (parsed := _last_parsed.get(digest)) is None:
         _last_parsed.clear()
         parsed = _last_parsed[digest] = Tokenizer.from_str(content.decode("utf-8-sig"))
-    return first_ids(parsed)
+    return copy_with_first_ids(parsed)
 
 
 def _from_merges(file: Path, kind: str, settings: Mapping[str, Any]) -> Tokenizer:
-    """These files do not say how a text is cut into words. That comes with the class."""
+    """vocab.json and merges.txt do not say how a text is cut into words, so the tokenizer's class decides."""
     if kind not in ("GPT2Tokenizer", "Qwen2Tokenizer"):
         raise ValueError(f"without {TOKENIZER_FILE}, tokenizer_class must be GPT2Tokenizer or Qwen2Tokenizer")
     lines = file.with_name(MERGES_FILE).read_text(encoding="utf-8-sig").split("\n")

@@ -16,7 +16,7 @@ from tierserve.model.tokenization.generation import (
     sampling_defaults,
     unapplied_settings,
 )
-from tierserve.model.tokenization.tokenizer import TOKENIZER_FILE, first_ids, read_tokenizer, tokenizer_file
+from tierserve.model.tokenization.tokenizer import TOKENIZER_FILE, copy_with_first_ids, read_tokenizer, tokenizer_file
 
 SETTINGS_FILE = "tokenizer_config.json"
 SPECIAL_TOKENS_FILE = "special_tokens_map.json"
@@ -78,11 +78,11 @@ def fit_to_table(vocabulary: Vocabulary, rows: int, model: str) -> Vocabulary:
             f"The tokenizer has {vocabulary.size} ids and {model} only {rows}, so it lacks "
             f"{tokenizer.id_to_token(max(needed))!r}: give --tokenizer the one that the model was trained with."
         )
-    return replace(vocabulary, tokenizer=first_ids(tokenizer, rows))
+    return replace(vocabulary, tokenizer=copy_with_first_ids(tokenizer, rows))
 
 
 def with_defaults_of(folder: Path | None, vocabulary: Vocabulary) -> Vocabulary:
-    """How to sample is the model's to say, wherever its tokenizer came from."""
+    """Takes the sampling defaults from the model's folder, even if the tokenizer came from elsewhere."""
     generation = read_generation(folder) if folder else {}
     defaults, unapplied = sampling_defaults(generation), unapplied_settings(generation)
     if (defaults, unapplied) == (vocabulary.sampling_defaults, vocabulary.unapplied_settings):
@@ -117,7 +117,7 @@ def _json(file: Path) -> dict[str, Any]:
 
 
 def _settings(folder: Path) -> dict[str, Any]:
-    """Before tokenizer_config.json listed the added tokens, two other files held them."""
+    """Reads tokenizer_config.json. Older models keep their added tokens in two other files, which are merged in."""
     settings = _json(folder / SETTINGS_FILE)
     if "added_tokens_decoder" in settings:
         return settings

@@ -22,7 +22,7 @@ class Arena {
     return reinterpret_cast<T*>(take(count * sizeof(T)));
   }
 
-  // Has the system back all that was allocated, so that no step stalls on the first touch of a huge page.
+  // Faults in all that was allocated, so that no step stalls on the first touch of a huge page.
   void populate();
 
  private:

@@ -26,7 +26,7 @@ struct Patch {
   int panel, first_row, rows;
 };
 
-// One row of batch.py's Draws.
+// The sampling parameters of one output, from batch.py's Draws.
 struct Draw {
   float temperature, top_p, min_p;
   int top_k;
@@ -67,7 +67,7 @@ struct Kernels {
 
 // The instruction sets that this processor runs, best first.
 std::vector<std::string> instruction_sets();
-// The model's type settles that of the KV cache and the embedding. Each product names its own.
+// The DType is the model's, and decides the type of the KV cache and the embedding. Each product has its own.
 Kernels choose_kernels(const std::string& instruction_set, DType);
 
 }  // namespace tierserve

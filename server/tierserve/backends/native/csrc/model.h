@@ -16,11 +16,11 @@ struct BFloat16 {
 
 struct Int4 {};
 
-constexpr int kPageTokens = 16;  // PAGE_TOKENS of batch.py
+constexpr int kPageTokens = 16;  // PAGE_TOKENS of model/kv_layout.py
 constexpr int kLineBytes = 64;
 
-// The inputs that share one scale, as do an output's int4 weights for them. Rescaling after 64 costs a tile a tenth of
-// its time; after 32, a fifth.
+// How many inputs share one scale. An output's int4 weights for those inputs share one too. Rescaling after every 64
+// costs a tile a tenth of its time, and after every 32 a fifth.
 constexpr int kGroupInputs = 64;
 
 // The most rows in a patch. Their inputs stay in the cache while the panels stream past (144 rows of 2,048 bfloat16
@@ -64,7 +64,7 @@ struct Block {
   char* panel(int index) const { return weights + index * panel_bytes; }
 };
 
-// What becomes of a product. The last two multiply each odd output by the SiLU or the GELU of the even one before it.
+// What is done with a product. The last two multiply each odd output by the SiLU or the GELU of the even one before it.
 enum class Epilogue { store, add, swiglu, geglu };
 
 constexpr bool pairs_outputs(Epilogue epilogue) { return epilogue >= Epilogue::swiglu; }

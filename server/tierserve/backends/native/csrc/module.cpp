@@ -1,4 +1,4 @@
-// The Python face of Program. _kernels.pyi gives its types.
+// The Python bindings. _kernels.pyi gives their types.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>

@@ -7,7 +7,7 @@ namespace tierserve {
 namespace {
 
 // Longer than nearly all waits within a step, and about what it costs to wake a thread in a virtual machine.
-// A longer wait means that a thread has lost its core, and sleeping offers it ours.
+// A longer wait means that another thread was descheduled, and sleeping frees this core for it.
 constexpr std::chrono::microseconds kSpin{50};
 
 void relax() {

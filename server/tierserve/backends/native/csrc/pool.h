@@ -1,5 +1,5 @@
-// Threads that share out a job's tasks. A job waits for its tasks, never for a thread: one that the system
-// has put aside for the HTTP process just has its share taken by the others.
+// A work-stealing thread pool. A job waits for its tasks and not for every thread, so if the system deschedules a
+// thread to run the HTTP process, the others take over its share.
 #pragma once
 
 #include <atomic>
@@ -71,7 +71,7 @@ class Pool {
   std::vector<std::thread> workers_;
   alignas(kLineBytes) std::atomic<uint64_t> jobs_{0};
   std::atomic<bool> stopping_{false};
-  const void* body_ = nullptr;  // read only with a task in hand, which keeps the job from ending
+  const void* body_ = nullptr;  // a thread reads it only after claiming a task, so the job cannot have ended
   Call call_ = nullptr;
   alignas(kLineBytes) std::atomic<int> unfinished_{0};
   Signal posted_, finished_;

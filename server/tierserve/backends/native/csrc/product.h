@@ -24,7 +24,7 @@ class Product {
   Patch patch(int index) const;
 
  private:
-  // The rows that one block serves, in bands. A band meets every panel before the next band starts.
+  // The rows that one block serves, in bands. A band is multiplied by every panel before the next starts.
   struct Share {
     const Block* block;
     int first_row, rows, bands;

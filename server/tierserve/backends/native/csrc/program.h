@@ -34,7 +34,7 @@ class Program {
   void load_bias(Product&, int block, const std::vector<float>& values);
   void load_input_factors(Product&, int tier, const std::vector<float>& values);
 
-  // Comes after the loading, whose float32 copies are then gone.
+  // Faults in the program's memory. Call it after loading, when the float32 copies have been freed.
   void claim_memory() { arena_.populate(); }
 
   void forward(const Batch&);
@@ -61,7 +61,7 @@ class Program {
   const std::vector<int> widths_;
   const Heads heads_;
   Arena arena_;
-  Arena logits_arena_;  // is not claimed: with 260,000 ids it is 270 MB, of which most steps use a few rows
+  Arena logits_arena_;  // is not faulted in: with 260,000 ids it is 270 MB, and most steps use a few rows
   Workspace& workspace_;
   Pool& pool_;
   size_t buffers_ = 0;

@@ -30,7 +30,7 @@ void Program::sample(const float* logits, size_t stride, int ids, const std::vec
   });
 }
 
-// It grows by doubling, so what the arena is left holding is less than what is in use.
+// The arena never frees. Growing by doubling keeps the abandoned buffers smaller in all than the one in use.
 void Program::reserve_scratch(size_t floats) {
   if (floats <= scratch_.stride) return;
   const size_t stride = round_up(int(std::max(floats, 2 * scratch_.stride)), kGroupInputs);

@@ -17,14 +17,14 @@ class Workspace {
   char* kv() const { return kv_; }
   size_t kv_bytes() const { return kv_bytes_; }
 
-  // The same slot gives the same memory, unless it has to grow: so record the largest program first.
+  // The same slot gives the same memory, unless it has to grow, so the largest program must be recorded first.
   float* activation(size_t slot, size_t floats) {
     if (slot >= activations_.size()) activations_.resize(slot + 1);
     if (activations_[slot].floats < floats) activations_[slot] = {arena_.allocate<float>(floats), floats};
     return activations_[slot].data;
   }
 
-  // Of the activations. The KV pool's is taken only as it is written.
+  // Faults in the activations. The KV pool's memory is taken only as it is written.
   void claim_memory() { arena_.populate(); }
 
   Pool pool;
@@ -40,7 +40,7 @@ class Workspace {
   };
 
   Arena arena_;
-  Arena kv_arena_{false};  // a first token would wait for a huge page to be zeroed in every layer
+  Arena kv_arena_{false};  // no huge pages: a first token would wait for one to be zeroed in every layer
   const size_t kv_bytes_;
   char* const kv_;
   std::vector<Activation> activations_;

@@ -5,7 +5,9 @@ Two rules hold throughout.
 A row's features past its tier's width, and all padding rows, hold stale data. They are masked when
 loaded, never multiplied by zero, since 0 × NaN is NaN.
 
-With DEPENDENT set, a kernel starts while those before it still run. Until `gdc_wait` it may read
-only weights and the step descriptor, and may write nothing. Every program waits, even one with no
-work: else its kernel could end early, and the next would take the one before for finished.
+With DEPENDENT set (programmatic dependent launch), a kernel starts while those before it still run.
+Until `gdc_wait` it may read only weights, the step descriptor and the page table, and may write
+nothing. Those were uploaded before `embed`, which is first in every step and is not DEPENDENT.
+Every program waits, even one with no work. Otherwise its kernel could end before the previous one,
+and the next kernel would read results that are not ready.
 """

@@ -1,4 +1,4 @@
-"""The two places where a GPU and Triton's interpreter part ways."""
+"""The two operations that work differently on a GPU and in Triton's interpreter."""
 
 import triton
 import triton.language as tl
@@ -10,7 +10,7 @@ PREFETCH_BYTES = tl.constexpr(16384)
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Gives total + a @ b. float32 operands are not rounded to TF32."""
-    if INTERPRETED:  # which multiplies the bit patterns of bfloat16 as integers
+    if INTERPRETED:  # the interpreter would multiply the bit patterns of bfloat16 as integers
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, total, input_precision="ieee")
 

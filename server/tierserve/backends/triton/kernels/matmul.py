@@ -7,6 +7,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from tierserve.backends.quantize import GROUP_INPUTS
 from tierserve.backends.triton.kernels.hardware import dot, prefetch
 
+# The fields of a panel, as `Weights.panels` writes them.
 # First tier, tier past the last, first output, output past the last; inputs, length of a row, offset of the weights;
 # offset of the scales, the distance between two groups' scales, offset of the factors.
 PANEL_FIELDS = tl.constexpr(10)
@@ -16,7 +17,7 @@ HALF = tl.constexpr(GROUP_INPUTS // 2)
 
 @triton.jit
 def _level(stored: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
-    """Puts it in the low bits of the float 2^23, since converting an integer has an eighth of the throughput."""
+    """Gives stored - OFFSET as a float, by way of the low bits of 2^23. A conversion instruction is 8 times slower."""
     return (stored | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + OFFSET)
 
 
@@ -53,7 +54,7 @@ def staircase_matmul(
     planes up in a fixed order, so there are no atomics and a step is repeatable. GATE is None, or the
     activation through which each even output goes before it multiplies the next.
 
-    int8 and int4 weights are unpacked here, from the form of `loading.Packed`. Unless the groups are REGULAR,
+    int8 and int4 weights are unpacked here, from the form of `loading.PackedBlock`. Unless the groups are REGULAR,
     `group_starts` says where each begins.
     """
     if DEPENDENT:

@@ -7,7 +7,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from tierserve.model.kv_layout import PAGE_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)
-LARGEST_VALUE = tl.constexpr(3e38)  # is finite in bfloat16 too
+LARGEST_VALUE = tl.constexpr(3e38)  # a value below this stays finite in bfloat16
 
 
 @triton.jit
@@ -90,8 +90,9 @@ def rotate_and_store(
         query = queries + rows * query_pitch + offsets
         _rotate_head(source, query, q_gain + offsets, cos, sin, mask, eps, HALF, NORM, CENTRE)
     else:
-        # The run's earlier rows multiply a value by zero, and their KV may be cached for others, so it must be finite.
-        # If it is not, its key becomes NaN instead, which only the queries that see this position read.
+        # A stored value must be finite: earlier rows of the run multiply it by a weight of zero, and their KV may be
+        # cached for other requests. So a value that is not finite is stored as zero, and its key as NaN. That reaches
+        # only the queries that attend to this position.
         value = source + (GROUP + 1 - part) * HEAD
         low, high = tl.load(value, mask, other=0.0), tl.load(value + HALF, mask, other=0.0)
         finite = (tl.abs(low.to(tl.float32)) < LARGEST_VALUE) & (tl.abs(high.to(tl.float32)) < LARGEST_VALUE)

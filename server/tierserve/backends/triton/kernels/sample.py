@@ -29,8 +29,8 @@ def _gumbel_noise(ids: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scores(logits: tl.tensor, ids: tl.tensor, count: tl.tensor, peak: tl.tensor, coldness: tl.tensor) -> tl.tensor:
-    return (tl.load(logits + ids, ids < count, other=float("-inf")) - peak) * coldness
+def _scores(logits: tl.tensor, ids: tl.tensor, count: tl.tensor, peak: tl.tensor, inverse_temp: tl.tensor) -> tl.tensor:
+    return (tl.load(logits + ids, ids < count, other=float("-inf")) - peak) * inverse_temp
 
 
 @triton.jit
@@ -41,7 +41,7 @@ def _first_best(values: tl.tensor, ids: tl.tensor, count: tl.tensor) -> tl.tenso
 
 @triton.jit
 def _kth_score(
-    logits: tl.tensor, count: tl.tensor, peak: tl.tensor, coldness: tl.tensor, k: tl.tensor, IDS: tl.constexpr
+    logits: tl.tensor, count: tl.tensor, peak: tl.tensor, inverse_temp: tl.tensor, k: tl.tensor, IDS: tl.constexpr
 ) -> tl.tensor:
     """A cut that keeps the best k and their ties, by bisection over the bits of a score's magnitude."""
     low = tl.full((), 0, tl.int32)
@@ -51,7 +51,7 @@ def _kth_score(
         cut = -middle.to(tl.float32, bitcast=True)
         above = tl.full((IDS,), 0, tl.int32)
         for first in range(0, count, IDS):
-            above += (_scores(logits, first + tl.arange(0, IDS), count, peak, coldness) >= cut).to(tl.int32)
+            above += (_scores(logits, first + tl.arange(0, IDS), count, peak, inverse_temp) >= cut).to(tl.int32)
         kept = tl.sum(above)
         low = tl.where(kept < k, middle + 1, tl.where(kept == k, middle, low))
         high = tl.where(kept < k, high, middle)
@@ -63,7 +63,7 @@ def _mass_split(
     logits: tl.tensor,
     count: tl.tensor,
     peak: tl.tensor,
-    coldness: tl.tensor,
+    inverse_temp: tl.tensor,
     score: tl.tensor,
     cut: tl.tensor,
     IDS: tl.constexpr,
@@ -71,7 +71,7 @@ def _mass_split(
     """Of the probability at or above `cut`, the share that lies strictly above `score`."""
     above, kept = tl.full((IDS,), 0, tl.float32), tl.full((IDS,), 0, tl.float32)
     for first in range(0, count, IDS):
-        scores = _scores(logits, first + tl.arange(0, IDS), count, peak, coldness)
+        scores = _scores(logits, first + tl.arange(0, IDS), count, peak, inverse_temp)
         weights = tl.exp(scores)
         above += tl.where(scores > score, weights, 0.0)
         kept += tl.where(scores >= cut, weights, 0.0)
@@ -97,12 +97,12 @@ def sample_rows(
 
     temperature = tl.load(settings).to(tl.float32, bitcast=True)
     if finite & (temperature > 0):
-        coldness = 1 / temperature
+        inverse_temp = 1 / temperature
         top_k, top_p = tl.load(settings + 1), tl.load(settings + 2).to(tl.float32, bitcast=True)
         low, high = tl.load(settings + 4).to(tl.uint32, bitcast=True), tl.load(settings + 5).to(tl.uint32, bitcast=True)
         kth = tl.full((), float("-inf"), tl.float32)
         if (top_k > 0) & (top_k < count):
-            kth = _kth_score(logits, count, peak, coldness, top_k, IDS)
+            kth = _kth_score(logits, count, peak, inverse_temp, top_k, IDS)
         floor, min_p = kth, tl.load(settings + 3).to(tl.float32, bitcast=True)
         if min_p > 0:
             floor = tl.maximum(kth, tl.log(min_p))
@@ -112,14 +112,14 @@ def sample_rows(
             best, best_ids = tl.full((IDS,), float("-inf"), tl.float32), tl.full((IDS,), 0, tl.int32)
             for first in range(0, count, IDS):
                 ids = first + tl.arange(0, IDS)
-                scores = _scores(logits, ids, count, peak, coldness)
+                scores = _scores(logits, ids, count, peak, inverse_temp)
                 noisy = scores + _gumbel_noise(ids, low, high)
                 better = (scores >= floor) & (scores > rejected) & (noisy > best)
                 best, best_ids = tl.where(better, noisy, best), tl.where(better, ids, best_ids)
             winner = _first_best(best, best_ids, count)
-            score = _scores(logits, winner, count, peak, coldness)
-            searching = (top_p < 1) & (score < 0) & (score > rejected)  # the last ends the search whatever the input
+            score = _scores(logits, winner, count, peak, inverse_temp)
+            searching = (top_p < 1) & (score < 0) & (score > rejected)  # the third test ensures that the loop ends
             if searching:
-                searching = _mass_split(logits, count, peak, coldness, score, kth, IDS) >= top_p
+                searching = _mass_split(logits, count, peak, inverse_temp, score, kth, IDS) >= top_p
             rejected = score
     tl.store(chosen + tl.program_id(0), winner.to(tl.int64))

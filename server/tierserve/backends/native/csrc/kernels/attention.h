@@ -1,7 +1,7 @@
 // Attention for one tile of queries: all their scores, a softmax for each, and the mix of values.
 //
-// A running softmax would round by where a prompt was cut into chunks. Whole rows of scores do not, and a
-// tile's rows fit in L2 up to a context of about 10,000.
+// An online softmax would round differently depending on how a prompt was chunked. So whole rows of scores are kept,
+// and a tile's rows fit in L2 up to a context of about 10,000. "Shares" are the unnormalised attention weights.
 #pragma once
 
 #include "cache.h"
@@ -21,7 +21,7 @@ inline size_t score_stride(int context) { return round_up(context, kGroupInputs)
 constexpr int kMostColumns = 4;
 constexpr int columns_for(int rows) { return (rows + 1) * kMostColumns < 2 * kTileRows + 2 ? kMostColumns : 2; }
 
-// One head, then the tile's queries, scores and shares. The mixed values take the queries' place.
+// The scratch holds one head, then the tile's queries, scores and shares. The mixed values overwrite the queries.
 inline size_t attention_scratch(int head_size, int context) {
   return (kTileRows + 1) * size_t(round_up(head_size, kGroupInputs)) + 2 * kTileRows * score_stride(context);
 }
@@ -43,7 +43,7 @@ struct Reading {
   INLINE const char* ahead_of(int index) const { return half(index + least(kHalvesAhead, pages)); }
 };
 
-// Prefetches the place that it reads, in a later half page.
+// Reads a half page, and prefetches the same offset of a later one.
 template <int columns>
 struct PageCursor {
   const char *at[columns], *ahead[columns];

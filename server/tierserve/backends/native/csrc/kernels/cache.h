@@ -55,8 +55,9 @@ void store_kv(const Attention& attention, const Step& step, int row, float* scra
     values += slot / F::kWordWeights * size * F::kWordWeights + slot % F::kWordWeights;
     for (int i = 0; i < size; i += kLanes) {
       const int count = least(kLanes, size - i);
-      // Earlier positions, and the page's next owner, multiply a value by zero, so it must be finite. If it is not, its
-      // key becomes NaN instead, which only the queries that see this position read.
+      // A stored value must be finite: earlier positions, and the page's next owner, multiply it by a weight of zero.
+      // So a value that is not finite is stored as zero, and its key as NaN. That reaches only the queries that attend
+      // to this position.
       const Floats value = load(key + size + i, count);
       const Ints finite = magnitude(value) < 3e38f;
       Weight narrowed[kLanes];

@@ -9,8 +9,8 @@ namespace {
 template <class Weight>
 constexpr int kBitsOf = std::is_same_v<Weight, Int4> ? 4 : 8 * sizeof(Weight);
 
-// Each lane of a vector of weights is a word of one output's. Where the instruction takes wider weights than are
-// stored, a word unpacks into several parts.
+// Each lane of a vector holds one 32-bit word of one output's weights. Where the instruction takes wider weights
+// than are stored, a word unpacks into several parts.
 template <class WeightType, class Multiplier>
 struct Format : Multiplier {
   using Weight = WeightType;
@@ -19,7 +19,7 @@ struct Format : Multiplier {
   static constexpr int kStepInputs = kWordWeights > Multiplier::kLeastInputs ? kWordWeights : Multiplier::kLeastInputs;
   static constexpr bool kGroupScales = std::is_same_v<Weight, Int4>;
 
-  // Is added to each weight, where unpacking or the instruction wants no sign. Operand::Scale::bias takes it out.
+  // Added to each weight, where unpacking or the instruction needs it unsigned. Operand::Scale::bias takes it out.
   static constexpr int kOffset =
       Multiplier::kIntegerSums && (kParts > 1 || Multiplier::kUnsignedWeights) ? 1 << (kBits - 1) : 0;
 

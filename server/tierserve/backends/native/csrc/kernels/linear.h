@@ -7,7 +7,7 @@
 namespace tierserve {
 namespace {
 
-// About what a core reads while one line comes from memory. From 4 to 8 KB is level on Zen 5, and makes a lone
+// About what a core reads while one line comes from memory. On Zen 5, anything from 4 to 8 KB makes a single
 // stream 8 to 15% faster than no prefetch.
 constexpr size_t kPrefetchBytes = 6 << 10;
 
@@ -50,7 +50,7 @@ struct PanelCursor {
   }
 };
 
-// The hardware does not foresee the jump from group to group.
+// The hardware prefetcher does not predict the jump from group to group.
 template <int rows, class Input>
 INLINE void prefetch_inputs(const Input* x) {
   UNROLL for (int i = 0; i < rows * kGroupInputs; i += kLineBytes / sizeof(Input)) __builtin_prefetch(x + i);
@@ -157,7 +157,7 @@ void multiply(const Matrix& matrix, const Patch& patch, const Operand& operand, 
   const Block& block = *patch.block;
   const char* panel = block.panel(patch.panel);
   const int tiles = ceil_div(patch.rows, kTileRows);
-  if (tiles == 1) upcoming = panel + kPrefetchBytes;  // a lone tile reads ahead of itself, as that panel lies next
+  if (tiles == 1) upcoming = panel + kPrefetchBytes;  // one tile prefetches just ahead: the next panel is adjacent
   Lookahead ahead{upcoming, size_t(2) * ceil_div(F::kStepInputs / F::kWordWeights * sizeof(Words), tiles)};
   Stretch stretch{matrix.groups.data(), 0, block.groups, reinterpret_cast<const Words*>(panel) + 2};
   alignas(kLineBytes) Totals totals[kBandRows];

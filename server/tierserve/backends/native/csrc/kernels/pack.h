@@ -9,8 +9,9 @@
 namespace tierserve {
 namespace {
 
-// The value of one unit of the int8 that is to hold x, and each pair's sum if `pairs`. The floor keeps its inverse
-// finite. Magnitudes are compared by their bits, so that a NaN is the largest and is not rounded away to an integer.
+// The scale at which x fits in int8, and with `pairs` the sum of each pair too. Its minimum keeps its inverse finite.
+// Magnitudes are compared by their bits, so that a NaN counts as the largest and makes the scale NaN. Otherwise
+// rounding to an integer would hide it.
 template <bool pairs = false>
 INLINE float step_for(const float* x, int count) {
   Ints largest = Ints(splat(1e-30f));
@@ -27,8 +28,8 @@ INLINE float step_for(const float* x, int count) {
   return read<float>(&bits) * (1.f / 127);
 }
 
-// Of a panel. A group is one vector of scales, if it has any, and then its words. A lane of the scales has that of the
-// left vector's output in its low half and the right's in its high half, as bfloat16.
+// The bytes of one group in a panel: a vector of scales, if it has any, and then its words. Each lane of the scales
+// holds two in bfloat16: the left vector's output has the low half, and the right's the high half.
 template <class F>
 constexpr size_t group_bytes(int inputs) {
   return (F::kGroupScales + 2 * round_up(inputs, F::kStepInputs) / F::kWordWeights) * sizeof(Words);

@@ -133,7 +133,7 @@ INLINE auto max_of(Vector x) {
 constexpr float kRounder = 0x1.8p23f;
 
 // 2^x within 2e-7, and exactly 0 below 2^-100, which keeps slow subnormal numbers out of later products.
-// A NaN that arithmetic made stays one.
+// A NaN that arithmetic produced gives NaN.
 INLINE Floats exp2(Floats x) {
   const Floats capped = smaller(splat(126), x), rounded = capped + kRounder, rest = capped - (rounded - kRounder);
   Floats series = splat(1.540353e-4f);  // Taylor's coefficients, ln(2)^n / n!

@@ -13,18 +13,18 @@ from tierserve.model.ladder import WEIGHT_BYTES, Ladder, Rung
 
 MB = 2**20
 USABLE_SHARE = 0.9  # the rest is for graphs, loaded kernels, the allocator's rounding and temporaries
-LOGIT_COPIES = 4  # penalties, masks and log-probabilities each work on one
+LOGIT_COPIES = 4  # penalties, masks and log-probabilities each work on a copy of the logits
 POOL_CONTEXTS = 256  # by default, a pool holds no more full contexts than this
 CPU_POOL_BYTES = 1024 * MB
-CPU_POOL_TOKENS = 4096  # the pool grows to hold one such request: 1 GB is only 2,720 tokens of Phi-3
+CPU_POOL_TOKENS = 4096  # the pool is enlarged to hold a request this long: 1 GB is only 2,720 tokens of Phi-3
 SMALLEST_CPU_POOL_BYTES = 32 * MB
 PROCESS_BYTES = 640 * MB  # PyTorch, the tokenizer and the HTTP process
-USUAL_IDS = 51_200  # the vocabulary that this allows for
+USUAL_IDS = 51_200  # the size of vocabulary that PROCESS_BYTES allows for
 ID_BYTES = 4096  # for each further id: its part of the logits, and of the tokenizer in both processes
 
 
 def weight_bytes(rung: Rung, level: int | None = None) -> int:
-    """Of all its tiers, or what the one at `level` uses. The embedding is a copy of its own, in 16 bits or more."""
+    """The weights of all the rung's tiers, or of the one at `level`. The embedding is never tied or quantized."""
     network = describe(rung.model)
     weights = sum(
         block.size * WEIGHT_BYTES[matrix.held_as(rung.dtype)]
@@ -45,7 +45,7 @@ def activation_bytes(rung: Rung, max_rows: int, max_outputs: int) -> int:
 
 
 def page_table_bytes(ladder: Ladder, frames: int, page_rows: int) -> int:
-    """On a GPU each rung has a table that fits the longest sequences, which at 131,072 tokens is 70 MB or more."""
+    """On a GPU each rung has a page table sized for its longest sequence: 70 MB or more at 131,072 tokens."""
     specs = zip((rung.model.spec for rung in ladder.rungs), ladder.kv_layout().pagings, strict=True)
     pages = (min(spec.tiers[-1].kv_heads * blocks_for(spec.seq_len), frames * len(p.offsets)) for spec, p in specs)
     return page_rows * sum(pages) * 4
@@ -73,7 +73,8 @@ def given_frames(ladder: Ladder, megabytes: float) -> int:
 def cpu_frames(ladder: Ladder, limit: int, swap: int | None, given: int | None) -> int:
     """The `given` frames, or by default as many as are safe: a process that overruns `limit` is killed.
 
-    A lone model has no rung to leave out, so it is refused only if not even swap could hold it.
+    A ladder that does not fit is refused, since the user can leave out a rung. A single model is refused only if
+    memory and swap together cannot hold it.
     """
     weights, frame = sum(map(weight_bytes, ladder.rungs)), ladder.kv_layout().frame_bytes
     process = process_bytes(ladder)

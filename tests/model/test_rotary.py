@@ -6,9 +6,9 @@ import torch
 from tests.backends.contract import GOLDEN
 from tests.model.support import BACKENDS, SMALL, noisy_model, served_logits
 from tierserve import LLM
-from tierserve.model.angles import rotary_table
 from tierserve.model.config import parse_spec
 from tierserve.model.module import Supernet
+from tierserve.model.rotary import rotary_table
 
 
 def test_a_rounded_table_rounds_the_position_the_frequency_their_product_and_its_cosine():

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from benchmarks.published import CONFIGS
-from tierserve.backends import fit
+from tierserve.backends import memory_budget
 from tierserve.backends.base import Setup
 from tierserve.backends.choose import choose_setup
 from tierserve.errors import TierserveError
@@ -30,13 +30,13 @@ def on_a_card(model, monkeypatch):
 
 
 def test_weights_are_counted_as_the_paper_stores_them(model):
-    assert fit.weight_bytes(Rung(model)) == pytest.approx(2 * 1_195_515_397, rel=1e-3)
+    assert memory_budget.weight_bytes(Rung(model)) == pytest.approx(2 * 1_195_515_397, rel=1e-3)
 
 
 @pytest.mark.parametrize("free", [8 * GB, 79 * GB])
 def test_auto_takes_the_gpu_and_most_of_its_free_memory(model, on_a_card, free):
     setup = on_a_card(free)
-    used = fit.weight_bytes(Rung(model)) + Ladder.of([Rung(model)]).kv_layout(setup.pages).pool_bytes
+    used = memory_budget.weight_bytes(Rung(model)) + Ladder.of([Rung(model)]).kv_layout(setup.pages).pool_bytes
     assert (setup.device.type, setup.dtype) == ("cuda", "bfloat16")
     assert 0.8 * free < used < 0.9 * free
 
@@ -68,7 +68,7 @@ def ladder(model):
 
 @pytest.mark.parametrize(("limit", "megabytes"), [(64 * GB, 1024), (4 * GB, 767), (2.5 * GB, 32)])
 def test_the_cpu_pool_stays_within_a_containers_limit(model, limit, megabytes):
-    assert fit.cpu_frames(Ladder.of([Rung(model)]), limit, 0, None) / 4 == pytest.approx(megabytes, abs=1)
+    assert memory_budget.cpu_frames(Ladder.of([Rung(model)]), limit, 0, None) / 4 == pytest.approx(megabytes, abs=1)
 
 
 def published(name, **changes):
@@ -77,13 +77,13 @@ def published(name, **changes):
 
 def test_the_default_pool_holds_a_request_of_4096_tokens_if_memory_allows():
     phi_3 = published("Phi-4-mini", num_key_value_heads=24)
-    assert fit.cpu_frames(phi_3, 64 * GB, 0, None) // fit.block_frames(phi_3) * 16 == 4096
+    assert memory_budget.cpu_frames(phi_3, 64 * GB, 0, None) // memory_budget.block_frames(phi_3) * 16 == 4096
 
 
 def test_the_default_pool_leaves_room_for_a_large_vocabulary():
     gemma = published("Gemma-3-270M")
-    pool = fit.cpu_frames(gemma, 3 * GB, 0, None) * gemma.kv_layout().frame_bytes
-    assert 0.9 * 3 * GB - pool - fit.weight_bytes(gemma.rungs[0]) > fit.PROCESS_BYTES + 0.75 * GB
+    pool = memory_budget.cpu_frames(gemma, 3 * GB, 0, None) * gemma.kv_layout().frame_bytes
+    assert 0.9 * 3 * GB - pool - memory_budget.weight_bytes(gemma.rungs[0]) > memory_budget.PROCESS_BYTES + 0.75 * GB
 
 
 @pytest.mark.parametrize("free", [6 * GB, 79 * GB])
@@ -92,17 +92,21 @@ def test_the_page_tables_of_a_long_context_are_counted_on_a_gpu(free):
     from tierserve.backends.triton.page_table import PageTable
 
     llama = published("Llama-3.2-1B")
-    (rung,), frames = llama.rungs, fit.gpu_frames(llama, 8192, 256, 512, free, None)
+    (rung,), frames = llama.rungs, memory_budget.gpu_frames(llama, 8192, 256, 512, free, None)
     setup = Setup(torch.device("meta"), "bfloat16", 1, frames, 8192, 256, 1, most_tokens=frames * 16 // 8)
     tables = PageTable(rung.model.spec, setup).pages.nbytes
-    used = fit.weight_bytes(rung) + fit.activation_bytes(rung, 8192, 256) + llama.kv_layout(frames).pool_bytes
+    used = (
+        memory_budget.weight_bytes(rung)
+        + memory_budget.activation_bytes(rung, 8192, 256)
+        + llama.kv_layout(frames).pool_bytes
+    )
     assert 0.89 * free < used + tables <= 0.9 * free
 
 
 def test_the_default_pool_leaves_room_for_every_rung(ladder):
-    used = fit.cpu_frames(ladder, 5 * GB, 0, None) * ladder.kv_layout().frame_bytes
-    used += sum(map(fit.weight_bytes, ladder.rungs)) + fit.PROCESS_BYTES
-    assert used == pytest.approx(fit.USABLE_SHARE * 5 * GB, rel=1e-3)
+    used = memory_budget.cpu_frames(ladder, 5 * GB, 0, None) * ladder.kv_layout().frame_bytes
+    used += sum(map(memory_budget.weight_bytes, ladder.rungs)) + memory_budget.PROCESS_BYTES
+    assert used == pytest.approx(memory_budget.USABLE_SHARE * 5 * GB, rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -118,23 +122,23 @@ def test_the_default_pool_leaves_room_for_every_rung(ladder):
 )
 def test_a_ladder_that_does_not_fit_in_memory_is_refused_by_its_rungs(ladder, limit, given, message):
     with pytest.raises(TierserveError, match=message):
-        fit.cpu_frames(ladder, limit, 64 * GB, given)
+        memory_budget.cpu_frames(ladder, limit, 64 * GB, given)
 
 
 def test_a_ladder_that_does_not_fit_the_gpu_is_refused_by_its_rungs(model):
     ladder = Ladder.of([Rung(model, "float32"), Rung(model, "bfloat16")])
     with pytest.raises(TierserveError, match=r"906m:bfloat16 2,280, .*906m:float32 4,560.*Leave out a rung"):
-        fit.gpu_frames(ladder, 8192, 256, 512, 8 * GB, None)
+        memory_budget.gpu_frames(ladder, 8192, 256, 512, 8 * GB, None)
 
 
 def test_a_lone_model_is_refused_only_if_swap_cannot_hold_it_either(model):
     lone = Ladder.of([Rung(model)])
-    assert fit.cpu_frames(lone, 2 * GB, GB, None) == fit.cpu_frames(lone, 2 * GB, None, None) == 128
+    assert memory_budget.cpu_frames(lone, 2 * GB, GB, None) == memory_budget.cpu_frames(lone, 2 * GB, None, None) == 128
     with pytest.raises(TierserveError, match=r"The model does not fit in memory.*tierserve extract"):
-        fit.cpu_frames(lone, 2 * GB, 0, None)
+        memory_budget.cpu_frames(lone, 2 * GB, 0, None)
 
 
 def test_swap_is_read_where_the_system_lists_it(tmp_path):
-    assert fit.swap_bytes(tmp_path / "meminfo") is None
+    assert memory_budget.swap_bytes(tmp_path / "meminfo") is None
     (tmp_path / "meminfo").write_text("SwapCached:  1 kB\nSwapTotal:    2048 kB\n")
-    assert fit.swap_bytes(tmp_path / "meminfo") == 2 * 2**20
+    assert memory_budget.swap_bytes(tmp_path / "meminfo") == 2 * 2**20

@@ -19,7 +19,7 @@ def rotary_table(spec: Spec, rotary: Rotary, length: int, device: torch.device |
 
 
 def paired_order(head_dim: int, rotary: Rotary) -> list[int]:
-    """The order of a query's or key's features in which the table applies. Their product is the same in any order."""
+    """Reorders a head's features to pair as the table does. Queries and keys both get it, so scores do not change."""
     half, still = rotary.features // 2, range(rotary.features, head_dim)
     return [*range(half), *still[: len(still) // 2], *range(half, 2 * half), *still[len(still) // 2 :]]
 
