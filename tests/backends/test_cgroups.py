@@ -76,3 +76,12 @@ def test_version_1_tells_of_a_memory_limit_above_the_mount(tmp_path):
 
 def test_a_system_with_no_cgroups_has_the_whole_machine(tmp_path):
     assert (available_threads(tmp_path), memory_limit(tmp_path)) == (64, MACHINE)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("name", [b"data\r", b"a\x0cb", "a\u2028b".encode(), "a\x85b".encode(), b"caf\xe9"], ids=repr)
+def test_another_mount_may_have_any_name(tmp_path, version, name):
+    """The kernel escapes only spaces, tabs, newlines and backslashes. A script with CRLF makes the first name."""
+    mounts = host(tmp_path, version, "/a", {"a": (2, 100)}) / "proc/self/mountinfo"
+    mounts.write_bytes(mounts.read_bytes() + b"40 22 8:2 / /mnt/" + name + b" rw - ext4 /dev/sda2 rw\n")
+    assert (available_threads(tmp_path), memory_limit(tmp_path)) == (2, 100 * MB)
