@@ -5,7 +5,7 @@ from tests.model.support import served_logits
 from tierserve.model.config import parse_spec
 from tierserve.model.presets import PRESETS
 from tierserve.model.source import open_model
-from tierserve.model.synthetic import POOL_SIZE, random_model
+from tierserve.model.synthetic import NOISE_VALUES, random_model
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +18,7 @@ def test_weights_are_seeded_and_do_not_repeat(model):
     assert torch.equal(model.weights[name], open_model("random:shell-119m-285m").weights[name])
     assert not torch.equal(model.weights[name], model.weights["blocks.1.attn.qkv.weight_0"])
     rows = model.weights["readouts.4.weight"][:5000]
-    assert rows.numel() > 2 * POOL_SIZE
+    assert rows.numel() > 2 * NOISE_VALUES
     assert len(set(map(tuple, rows[:, :8].tolist()))) == len(rows)
 
 

@@ -53,10 +53,8 @@ def choose_setup(
         rows, (free, _) = GPU_ROWS, torch.cuda.mem_get_info()
         frames = memory_budget.gpu_frames(ladder, rows, MAX_OUTPUTS, page_rows, free, given)
     else:
-        rows, frames = (
-            CPU_ROWS,
-            memory_budget.cpu_frames(ladder, memory_budget.memory_limit(), memory_budget.swap_bytes(), given),
-        )
+        rows = CPU_ROWS
+        frames = memory_budget.cpu_frames(ladder, memory_budget.memory_limit(), memory_budget.swap_bytes(), given)
     threads, top = threads or available_threads(), ladder.rungs[-1]
     sampled_ids = _sampled_ids(ladder, -1)
     return Setup(torch.device(device), top.dtype, threads, frames, rows, MAX_OUTPUTS, sampled_ids, page_rows=page_rows)

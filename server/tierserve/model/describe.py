@@ -27,11 +27,8 @@ class _BlockRow:
 def describe(model: Model) -> Network:
     spec = model.spec
     top = spec.tiers[-1]
-    stair, separate, shared = (
-        _staircase(spec),
-        _one_for_each_tier(spec),
-        [_BlockRow(range(len(spec.tiers)), 0, top.size)],
-    )
+    stair, separate = _staircase(spec), _one_for_each_tier(spec)
+    shared = [_BlockRow(range(len(spec.tiers)), 0, top.size)]
     if spec.family is Family.MATFORMER:
         attention, up, down, readout = shared, stair, separate, shared
     elif spec.family is Family.FULLY_ELASTIC:
@@ -112,15 +109,9 @@ def _one_for_each_tier(spec: Spec) -> list[_BlockRow]:
 
 
 def _readout(model: Model, block_row: _BlockRow) -> Block:
-    spec, read = model.spec, partial(effective.readout, model, block_row.size)
-    return Block(
-        block_row.tiers,
-        0,
-        spec.vocab_size,
-        spec.width(block_row.size),
-        read,
-        effective.readout_scale(model, block_row.size),
-    )
+    spec, size = model.spec, block_row.size
+    read, scale = partial(effective.readout, model, size), effective.readout_scale(model, size)
+    return Block(block_row.tiers, 0, spec.vocab_size, spec.width(size), read, scale)
 
 
 def _matrix(
