@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.costs import Run, weight_bytes
+from benchmarks.figures import Figure, markdown
 from benchmarks.harness import Server, machine, serve
 from benchmarks.published import CONFIGS, write_published
 from benchmarks.roofline import measure_roofline
@@ -55,13 +56,15 @@ def row(model: Served, yardstick: Served, args: argparse.Namespace) -> list[str]
     theirs, greedy, sampled = np.median(rounds, axis=0)
     bandwidth = measure_roofline(args.threads).bytes_per_second
     share, their_share = greedy * model.step_bytes / bandwidth, theirs * yardstick.step_bytes / bandwidth
+    lead = Figure("", 100 * (share - their_share), at_least=-5, form="{:+.0f}")
     return [
         f"{model.parameters / 1e9:.2f}B",
         f"{model.server.startup:.0f} s",
         f"{model.server.peak_memory() / 1e9:.1f} GB",
         f"{greedy:.1f}; {sampled:.1f}",
         f"{share:.0%}",
-        f"{100 * (share - their_share):+.0f}",
+        lead.result,
+        lead.verdict,
     ]
 
 
@@ -76,7 +79,7 @@ def main() -> None:
 
     print(f"{args.dtype} on {args.threads} threads\n{machine()}\n{measure_roofline(args.threads)}\n")
     columns = ["Shape", "Parameters", "To ready", "Peak memory", "Tokens a second: greedy; sampled", "Of bandwidth"]
-    print(f"| {' | '.join(columns)} | Points over {YARDSTICK}'s (target: −5) |\n{'| --- ' * 7}|")
+    print(markdown([*columns, f"Points over {YARDSTICK}'s", "Target"], []))
     with served(YARDSTICK, args) as yardstick:
         for name in args.models:
             with served(name, args) as model:

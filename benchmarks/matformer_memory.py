@@ -6,7 +6,6 @@ no tokenizer, so the server must know it by shape and download GPT-NeoX's.
 
 import argparse
 import asyncio
-import json
 import sys
 import tempfile
 from functools import partial
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.figures import Figure, table
 from benchmarks.harness import machine, serve
 from tierserve.bench.load import replay
 from tierserve.bench.wire import Target
@@ -79,11 +79,13 @@ def main() -> None:
                 sys.exit(f"A request failed: {errors[0]}\n{s.log.read_text()[-4000:]}")
             peak, info = s.peak_memory(), next(name for name in s.metrics() if name.startswith("tierserve_info"))
     served = served_bytes(model)
-    sizes = {"file": file_bytes, "served": served, "peak_at_ready": loaded, "peak": peak, "limit": served + ALLOWANCE}
-    gigabytes = {f"{name}_gb": round(size / 1e9, 2) for name, size in sizes.items()}
-    met = peak <= served + ALLOWANCE
-    print(json.dumps({**gigabytes, "met": met, "startup_s": round(s.startup), "server": info, "machine": machine()}))
-    sys.exit(not met)
+    sizes = {"File": file_bytes, "Served weights": served, "Peak when ready": loaded}
+    figures = [Figure(name, size / 1e9, form="{:.2f} GB") for name, size in sizes.items()]
+    most = Figure(
+        "Peak of all the server's processes", peak / 1e9, at_most=(served + ALLOWANCE) / 1e9, form="{:.2f} GB"
+    )
+    print(f"{info}\n{machine()}\n\n{table([*figures, most, Figure('Start-up', s.startup, form='{:.0f} s')])}")
+    sys.exit(not most.met)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from statistics import median
 
 from benchmarks.costs import Run, step_bytes
 from benchmarks.direct import build, make_batch
+from benchmarks.figures import TIMES, Figure, table
 from benchmarks.harness import machine, serve
 from benchmarks.streams import lone_streams, seconds_for
 from tierserve.bench.workload import Call
@@ -17,29 +18,26 @@ from tierserve.model.source import open_model
 
 PROMPT, TOKENS = 16, 48
 ROWS, STEPS = (1, 2, 3, 5, 8), 15
+FIVE_ROWS = {"int8": 1.15, "int4": 1.4}  # the most that their step may take against one row's, with AVX-512
 
-Row = tuple[str, str, str]  # a measure, its target and its result
 
-
-def served(network: Network, args: argparse.Namespace) -> Iterator[Row]:
+def served(network: Network, args: argparse.Namespace) -> Iterator[Figure]:
     flags = ["--backend", "native", "--dtype", args.dtype, "--threads", args.threads, "--speculate", "off"]
     with serve(args.model, *flags) as server:
         peak, steady = server.peak_memory(), server.memory()
-        yield "From a warm disk to ready", "20 s in int4", f"{server.startup:.1f} s"
-        yield (
-            "Peak memory over steady",
-            "1.3× in int4",
-            f"{peak / 1e9:.2f} GB over {steady / 1e9:.2f}: {peak / steady:.2f}×",
-        )
-        for context, target in ((PROMPT, "85%"), (args.context, "80%")):
+        most = 20 if args.dtype == "int4" else None
+        yield Figure("From a warm disk to ready", server.startup, at_most=most, form="{:.1f} s")
+        text = f"{peak / 1e9:.2f} GB over {steady / 1e9:.2f}: {peak / steady:.2f}×"
+        yield Figure("Peak memory over steady", peak / steady, at_most=1.3, form=TIMES, text=text)
+        for context, target in ((PROMPT, 0.85), (args.context, 0.8)):
             prompt = Call(0, context, 1).prompt_ids()
             seconds_for(server.url, [Call(0, prompt, 1)])  # the rounds then find it in the prefix cache
             read = step_bytes(network, [Run(network.spec.tiers[-1].index, context + TOKENS // 2, 1)], args.dtype)
-            ((_, result),) = lone_streams(server.url, [(Call(0, prompt, TOKENS), read)], args.threads, args.rounds)
-            yield f"One stream at a context of {context:,}, KV counted", target, result
+            (stream,) = lone_streams(server.url, [(Call(0, prompt, TOKENS), read)], args.threads, args.rounds)
+            yield stream.figure(f"One stream at a context of {context:,}, KV counted", target)
 
 
-def drafts(network: Network, args: argparse.Namespace) -> Row:
+def drafts(network: Network, args: argparse.Namespace) -> Iterator[Figure]:
     """Every row is read out, as when drafts are checked. The sizes take turns."""
     backend, top = build(network, args.dtype, args.threads), network.spec.tiers[-1].index
     backend.forward(make_batch(network.spec, [Run(top, 0, 128)]), None)
@@ -48,9 +46,10 @@ def drafts(network: Network, args: argparse.Namespace) -> Row:
         batch, began = make_batch(network.spec, [Run(top, 128, rows)], every_row=True), time.perf_counter()
         backend.forward(batch, None)
         times[rows].append(time.perf_counter() - began)
-    one, *more = map(median, times.values())
-    label = f"A step of {', '.join(map(str, ROWS[1:]))} rows against one of 1"
-    return label, "5 rows with AVX-512: 1.15× in int8, 1.4× in int4", ", ".join(f"{each / one:.2f}×" for each in more)
+    wide = "avx512f" in str(machine()["instructions"])
+    for rows in ROWS[1:]:
+        ratio, most = median(times[rows]) / median(times[1]), FIVE_ROWS.get(args.dtype) if wide and rows == 5 else None
+        yield Figure(f"A step of {rows} rows against one of 1", ratio, at_most=most, form=TIMES)
 
 
 def main() -> None:
@@ -64,10 +63,8 @@ def main() -> None:
 
     network = describe(open_model(args.model))
     print(f"{args.model} in {args.dtype} on {args.threads} threads\n{machine()}\n")
-    print("| Measure | Target | Result |\n| --- | --- | --- |")
-    print("|", " | ".join(drafts(network, args)), "|", flush=True)  # first, as it also warms the disk's cache
-    for row in served(network, args):
-        print("|", " | ".join(row), "|", flush=True)
+    steps = list(drafts(network, args))  # first, as it also warms the disk's cache
+    print(table([*served(network, args), *steps]))
 
 
 if __name__ == "__main__":

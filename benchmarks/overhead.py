@@ -10,6 +10,7 @@ from statistics import mean
 
 from torch import Tensor
 
+from benchmarks.figures import PERCENT, Figure, table
 from tierserve.backends.base import Backend
 from tierserve.backends.batch import Batch, Draws
 from tierserve.backends.choose import choose_backends
@@ -74,10 +75,9 @@ def main() -> None:
         engine.step()
         times.append((time.perf_counter() - began, backend.forward_seconds, backend.sample_seconds))
     step, forward, sample = (1000 * mean(column) for column in zip(*times[-STEPS:], strict=True))
-    print(
-        f"A step takes {step:.2f} ms. Sampling takes {sample:.2f} ms and the engine {step - forward - sample:.2f} ms: "
-        f"{1 - forward / step:.1%} together."
-    )
+    share = 1 - forward / step
+    text = f"{share:.1%} of {step:.2f} ms: {sample:.2f} to sample, and {step - forward - sample:.2f} in the engine"
+    print(table([Figure("Time between steps", share, at_most=0.05, form=PERCENT, text=text)]))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""tierserve against llama.cpp and OpenVINO, on the same weights and threads. docs/performance.md has the set-up.
+"""tierserve against llama.cpp and OpenVINO, on the same weights and threads. README.md here has the set-up.
 
 All engines stay loaded and take turns, round after round, so that a drift in the machine's speed falls on all alike.
 """
@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.costs import Run, operations, step_bytes
+from benchmarks.figures import TIMES, Figure, markdown, table
 from benchmarks.harness import free_port, launch, machine, serve
 from benchmarks.roofline import Roofline, measure_roofline
 from benchmarks.streams import seconds_for
@@ -25,6 +26,13 @@ Timer = Callable[[list[Call]], float]
 DTYPES: tuple[DType, ...] = ("bfloat16", "int8", "int4")
 LLAMA_CPP_KINDS, OPENVINO_KINDS = ("BF16", "Q8_0", "Q4_0", "Q4_K_M"), ("F16", "Q8_0", "Q4_0")
 BITS = {"bfloat16": 16, "BF16": 16, "F16": 16, "int8": 8, "Q8_0": 8, "int4": 4, "Q4_0": 4, "Q4_K_M": 4}
+# Our speed over the best peer's, for each workload in turn.
+TARGETS = {
+    ("HuggingFaceTB/SmolLM2-135M-Instruct", "bfloat16"): (1.5, 1.5, 1.0),
+    ("HuggingFaceTB/SmolLM2-135M-Instruct", "int8"): (2, 2.5, 1.25),
+    ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "int8"): (1.4, 1.6, 1.25),
+    ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "int4"): (1.4, 1.6, 1.2),
+}
 
 
 @dataclass(frozen=True)
@@ -102,24 +110,16 @@ def best_speeds(engines: dict[str, Timer], rounds: int) -> dict[str, list[float]
     return best
 
 
-def report(speeds: dict[str, list[float]], dtypes: list[DType], network: Network, limits: Roofline) -> None:
-    def row(label: str, cells: list[str]) -> None:
-        print("|", " | ".join([label, *cells]), "|")
-
-    row("Tokens a second", [workload.name for workload in WORKLOADS])
-    row("---", ["---"] * len(WORKLOADS))
-    for name, values in speeds.items():
-        row(name, [f"{value:,.{int(value < 100)}f}" for value in values])
-    peers = [name for name in speeds if not name.startswith("tierserve")]
-    for dtype in dtypes:
-        ours = speeds[f"tierserve {dtype}"]
-        rivals = [speeds[name] for name in peers if BITS[name.split()[1]] >= BITS[dtype]]
-        if rivals:
-            ratios = [mine / max(theirs) for mine, *theirs in zip(ours, *rivals, strict=True)]
-            row(f"{dtype} over the best peer at {BITS[dtype]} bits or more", [f"{ratio:.2f}×" for ratio in ratios])
-        bounds = [workload.tokens / workload.least_seconds(network, dtype, limits) for workload in WORKLOADS]
-        shares = [f"{mine / bound:.0%}" for mine, bound in zip(ours, bounds, strict=True)]
-        row(f"{dtype} as a share of the machine's limit", shares)
+def figures(speeds: dict[str, list[float]], model: str, dtype: DType, limits: Roofline) -> Iterator[Figure]:
+    network, targets = describe(open_model(model)), TARGETS.get((model, dtype), [None] * len(WORKLOADS))
+    peers = [name for name in speeds if not name.startswith("tierserve") and BITS[name.split()[1]] >= BITS[dtype]]
+    for index, (workload, target) in enumerate(zip(WORKLOADS, targets, strict=True)):
+        name, ours = f"{dtype}, {workload.name.lower()}", speeds[f"tierserve {dtype}"][index]
+        if peers:
+            ratio = ours / max(speeds[peer][index] for peer in peers)
+            yield Figure(f"{name}, over the best peer at {BITS[dtype]} bits or more", ratio, target, form=TIMES)
+        bound = workload.tokens / workload.least_seconds(network, dtype, limits)
+        yield Figure(f"{name}, as a share of the machine's limit", ours / bound, form="{:.0%}")
 
 
 def main() -> None:
@@ -147,7 +147,9 @@ def main() -> None:
         speeds = best_speeds({name: stack.enter_context(start) for name, start in starts.items()}, args.rounds)
     limits = limits.best(measure_roofline(args.threads))
     print(f"{args.model} on {args.threads} threads\n{machine()}\n{limits}\n")
-    report(speeds, args.dtypes, describe(open_model(args.model)), limits)
+    rows = ([name, *(f"{value:,.{int(value < 100)}f}" for value in values)] for name, values in speeds.items())
+    print(markdown(["Tokens a second", *(workload.name for workload in WORKLOADS)], rows), end="\n\n")
+    print(table(figure for dtype in args.dtypes for figure in figures(speeds, args.model, dtype, limits)))
 
 
 if __name__ == "__main__":

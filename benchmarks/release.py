@@ -1,11 +1,12 @@
 """This checkout against an earlier release, over HTTP: one stream, 16 streams and prefill, with drafting off."""
 
 import argparse
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from benchmarks.budgets.points import markdown
+from benchmarks.figures import TIMES, Figure, table
 from benchmarks.harness import TIERSERVE, machine, serve
 from benchmarks.streams import seconds_for
 from tierserve.bench.workload import Call
@@ -15,18 +16,17 @@ MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "random:shell-119m-285m", ""]  
 WORKLOADS = {"One stream": [Call(0, 16, 96)], "16 streams": [Call(0, 16, 32)] * 16, "Prefill": [Call(0, 256, 1)]}
 
 
-def row(model: str, args: argparse.Namespace) -> list[str]:
+def measure(model: str, args: argparse.Namespace) -> Iterator[Figure]:
     flags = [*([model] if model else []), "--dtype", args.dtype, "--speculate", "off", "--log-level", "warning"]
     with ExitStack() as stack:
         urls = [stack.enter_context(serve(*flags, program=each)).url for each in ([args.release], TIERSERVE)]
-        cells = []
-        for calls in WORKLOADS.values():
+        for name, calls in WORKLOADS.items():
             ratios = []
             for turn in range(args.rounds):
                 seconds = {url: seconds_for(url, calls) for url in (urls[::-1] if turn % 2 else urls)}
                 ratios.append(seconds[urls[0]] / seconds[urls[1]])
-            cells.append(f"{median(ratios):.2f}×")
-    return [model or "shell-demo", *cells]
+            target = 0.97 if len(calls) > 1 else 1
+            yield Figure(f"{model or 'shell-demo'}: {name.lower()}", median(ratios), target, form=TIMES)
 
 
 def main() -> None:
@@ -36,8 +36,8 @@ def main() -> None:
     parser.add_argument("--dtype", choices=DTYPES, default="int8")
     parser.add_argument("--rounds", type=int, default=9, help="the two take turns, and the median ratio is reported")
     args = parser.parse_args()
-    print(f"{machine()}\nOur speed over the release's; the targets are 1, and 0.97 for 16 streams.\n")
-    print(markdown(["Model", *WORKLOADS], [row(model, args) for model in args.models]))
+    print(f"{machine()}\nOur speed over the release's.\n")
+    print(table(figure for model in args.models for figure in measure(model, args)))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,25 @@
 """Times requests that all start together, and streams that run alone."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import uvloop
 
+from benchmarks.figures import Figure
 from benchmarks.roofline import measure_roofline
 from tierserve.bench.load import replay
 from tierserve.bench.wire import Target
 from tierserve.bench.workload import Call
+
+
+class LoneStream(NamedTuple):
+    tokens_per_second: float
+    bandwidth_share: float
+
+    def figure(self, name: str, least_share: float) -> Figure:
+        text = f"{self.tokens_per_second:.1f} tokens/s, {self.bandwidth_share:.0%} of bandwidth"
+        return Figure(name, self.bandwidth_share, least_share, form="{:.0%}", text=text)
 
 
 def seconds_for(url: str, calls: Sequence[Call], stream: bool = True) -> float:
@@ -28,8 +39,8 @@ def token_seconds(url: str, call: Call) -> float:
     return result.per_token
 
 
-def lone_streams(url: str, streams: list[tuple[Call, int]], threads: int, rounds: int) -> list[tuple[float, str]]:
-    """Takes calls and the bytes that each step reads. Gives each one's tokens a second, and a description.
+def lone_streams(url: str, streams: list[tuple[Call, int]], threads: int, rounds: int) -> list[LoneStream]:
+    """Takes calls and the bytes that each step reads.
 
     On a shared host the bandwidth drifts from minute to minute, so each round measures it again.
     """
@@ -38,4 +49,4 @@ def lone_streams(url: str, streams: list[tuple[Call, int]], threads: int, rounds
         bandwidth = measure_roofline(threads).bytes_per_second
         speeds = [1 / token_seconds(url, each) for each, _ in streams]
         found.append([(speed, speed * read / bandwidth) for speed, (_, read) in zip(speeds, streams, strict=True)])
-    return [(speed, f"{speed:.1f} tokens/s, {share:.0%} of bandwidth") for speed, share in np.median(found, axis=0)]
+    return [LoneStream(*each) for each in np.median(found, axis=0).tolist()]

@@ -9,10 +9,10 @@ from math import inf
 from statistics import fmean
 
 from benchmarks.budgets.drive import drive
-from benchmarks.budgets.points import markdown
 from benchmarks.budgets.simulator import MACHINES, Simulator, smollm2_shapes
 from benchmarks.budgets.trials import idle_latency
 from benchmarks.budgets.workloads import like_the_trace
+from benchmarks.figures import markdown
 from tierserve.bench.result import Result
 from tierserve.bench.workload import Call, at_rate, merge, with_budgets, with_fields
 from tierserve.engine.config import EngineConfig

@@ -8,10 +8,11 @@ from statistics import geometric_mean
 import numpy as np
 
 from benchmarks.budgets.drive import drive
-from benchmarks.budgets.points import Points, foreground, markdown
+from benchmarks.budgets.points import Points, foreground
 from benchmarks.budgets.report import above_low, at_max, refused
 from benchmarks.budgets.simulator import MACHINES, Machine, Simulator
 from benchmarks.budgets.trials import RELEASE
+from benchmarks.figures import markdown
 from tierserve.bench.idle import IdleLatency
 from tierserve.bench.result import Result
 from tierserve.bench.summary import Run, summarize

@@ -3,14 +3,17 @@
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from math import nan
 from pathlib import Path
 from typing import Any, Literal
 
+from benchmarks.figures import PERCENT, Figure
 from tierserve.bench.idle import IdleLatency
 from tierserve.bench.result import Result
 from tierserve.bench.store import load_runs, save_runs
 from tierserve.bench.summary import Run, summarize, table
 
+POINTS = "{:+.1f} points"
 MOST_FAILED = 0.05  # beyond this share of errors, a point would measure a fault and not the server's speed
 
 
@@ -76,6 +79,12 @@ class Range:
     def __truediv__(self, other: "Range") -> "Range":
         return Range(self.least / other.most, self.most / other.least if other.least else float("inf"))
 
+    def against(self, target: float | None) -> float:
+        """The end that settles whether it reaches `target`, or NaN if neither does."""
+        if target is None or self.least >= target:
+            return self.least
+        return self.most if self.most < target else nan
+
     def __str__(self) -> str:
         if self.least == self.most:
             return f"{self.least:.3g}"
@@ -97,10 +106,16 @@ def highest_rate(kept: Mapping[float, float], goal: float) -> Range:
     return Range(last, float("inf"))
 
 
-def points_above(ours: Mapping[float, float], theirs: Mapping[float, float]) -> str:
-    """The difference of two shares at each load that both have."""
-    return ", ".join(f"{100 * (ours[load] - theirs[load]):+.1f} at {load:g}/s" for load in ours if load in theirs)
+def points_above(name: str, ours: Mapping[float, float], theirs: Mapping[float, float], at_least: float) -> Figure:
+    """The difference of two shares at each load that both have. The lowest is held to the target."""
+    gaps = differences(ours, theirs)
+    return Figure(name, min(gaps.values(), default=nan), at_least, form=POINTS, text=by_load(gaps, "{:+.1f}"))
 
 
-def markdown(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])
+def differences(ours: Mapping[float, float], theirs: Mapping[float, float]) -> dict[float, float]:
+    """In points, rounded so that a gap of just the target meets it."""
+    return {load: round(100 * (ours[load] - theirs[load]), 6) for load in ours if load in theirs}
+
+
+def by_load(values: Mapping[float, float], form: str = PERCENT) -> str:
+    return ", ".join(f"{form.format(value)} at {load:g}/s" for load, value in values.items())

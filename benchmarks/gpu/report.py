@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from math import nan
 from typing import Any
+
+from benchmarks.figures import Figure, table
 
 Figures = dict[str, Any]
 TARGETS: dict[str, tuple[float, str, Callable[[Figures], float]]] = {
@@ -21,19 +24,20 @@ def markdown(report: dict[str, Any]) -> str:
     lines = [f"# tierserve on a GPU: {report['model']}", ""]
     if report["rehearsal"]:
         lines += ["**This is a rehearsal in Triton's interpreter. Its figures mean nothing.**", ""]
-    lines += ["| Measure | Result | Target on an H100 |", "| --- | --- | --- |"]
-    for name, (target, part, read) in TARGETS.items():
-        result = "not measured"
-        with suppress(KeyError, ZeroDivisionError):
-            value = read(report["parts"][part]["figures"])
-            result = f"{value:,.2f}: {'met' if value >= target else 'missed'}"
-        lines.append(f"| {name} | {result} | {target:,} |")
+    lines += ["The targets are for one H100, at the engine.", "", table(_figure(name, report) for name in TARGETS)]
     for part, outcome in report["parts"].items():
         lines += ["", f"## {part}: {'done' if outcome['passed'] else 'FAILED'} after {outcome['seconds']:.0f} s", ""]
         lines += [f"- {name}: {_text(value)}" for name, value in outcome["figures"].items()]
         if not outcome["passed"]:
             lines += ["", "````", outcome["log"], "````"]
     return "\n".join(lines) + "\n"
+
+
+def _figure(name: str, report: dict[str, Any]) -> Figure:
+    (target, part, read), value = TARGETS[name], nan
+    with suppress(KeyError, ZeroDivisionError):
+        value = read(report["parts"][part]["figures"])
+    return Figure(name, value, at_least=target)
 
 
 def _text(value: object) -> str:

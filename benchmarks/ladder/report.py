@@ -4,21 +4,21 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import median
 
-from benchmarks.budgets.points import Points, highest_rate, markdown, points_above
+from benchmarks.budgets.points import POINTS, Points, by_load, differences, highest_rate, points_above
 from benchmarks.budgets.trials import GOAL, ROUTED
+from benchmarks.figures import TIMES, Figure, table
 from benchmarks.ladder.chat_prompts import CHAT_PROMPTS
 from benchmarks.ladder.trials import ALONE_SIZES, LLAMA, pinned
 from benchmarks.ladder.workloads import right_and_on_time
 from tierserve.bench.result import Result
 from tierserve.bench.summary import Run
 
-Row = tuple[str, str, str]
 Pair = tuple[Run, Run]
 
 
 def report(points: Points) -> str:
-    rows = (row for part in (_rates, _lambada, _drafting, _streams, _alone, _memory) for row in part(points))
-    return markdown(("Measure", "Target", "Measured"), rows)
+    parts = (_rates, _lambada, _drafting, _streams, _alone, _memory)
+    return table(figure for part in parts for figure in part(points))
 
 
 def draw(points: Points, path: Path) -> None:
@@ -51,28 +51,29 @@ def _scores(points: Points) -> dict[str, dict[float, float]]:
     }
 
 
-def _rates(points: Points) -> Iterator[Row]:
+def _rates(points: Points) -> Iterator[Figure]:
     highest = {series: highest_rate(kept, GOAL) for series in _series(points) if (kept := points.kept(series))}
     for series, rate in highest.items():
-        yield f"Highest rate at which 95% of budgets are kept: {series}", "", f"{rate} a second"
+        yield Figure(f"Highest rate at which 95% of budgets are kept: {series}", rate.least, text=f"{rate} a second")
+    if ROUTED not in highest:
+        return
+    routed, low = highest.pop(ROUTED), pinned(points.about["tiers"][0])
     for series, rate in highest.items():
-        if series != ROUTED and ROUTED in highest:
-            target = "0.9×" if series == pinned(points.about["tiers"][0]) else ""
-            yield f"Routed's against {series}'s", target, f"{highest[ROUTED] / rate}×"
+        ratio, target = routed / rate, 0.9 if series == low else None
+        yield Figure(f"Routed's against {series}'s", ratio.against(target), target, form=TIMES, text=f"{ratio}×")
+    if points.kept(ROUTED).keys() & points.kept(low).keys():
+        yield points_above(f"Budgets kept, less {low}'s", points.kept(ROUTED), points.kept(low), -3)
 
 
-def _lambada(points: Points) -> Iterator[Row]:
+def _lambada(points: Points) -> Iterator[Figure]:
     scores = _scores(points)
     for series, line in scores.items():
-        yield f"Right and on time: {series}", "", ", ".join(f"{part:.1%} at {rate:g}/s" for rate, part in line.items())
+        yield Figure(f"Right and on time: {series}", max(line.values()), text=by_load(line))
     rungs = [scores.get(pinned(tier), {}) for tier in points.about["tiers"]]
     best = {rate: max(line[rate] for line in rungs) for rate in rungs[0] if all(rate in line for line in rungs)}
-    if ROUTED in scores and best:
-        yield (
-            "Routed less the best pinned rung",
-            "−2 points everywhere, +3 somewhere",
-            points_above(scores[ROUTED], best),
-        )
+    if gaps := differences(scores.get(ROUTED, {}), best):
+        yield points_above("Routed less the best pinned rung", scores[ROUTED], best, -2)
+        yield Figure("The same, where routed leads most", max(gaps.values()), at_least=3, form=POINTS)
 
 
 def _pairs(points: Points, ours: str, theirs: str) -> list[Pair]:
@@ -92,34 +93,37 @@ def _same_text(pairs: Sequence[Pair]) -> str:
     return f"the same text in {sum(same)} of {len(same)}"
 
 
-def _ratios(pairs: Sequence[Pair]) -> str:
+def _no_slower(name: str, pairs: Sequence[Pair]) -> Figure:
     ratios = [ours.summary.token_rate / theirs.summary.token_rate for ours, theirs in pairs]
-    return f"{median(ratios):.2f}× (rounds: {', '.join(f'{ratio:.2f}' for ratio in ratios)}); {_same_text(pairs)}"
+    text = f"{median(ratios):.2f}× (rounds: {', '.join(f'{ratio:.2f}' for ratio in ratios)}); {_same_text(pairs)}"
+    return Figure(name, median(ratios), at_least=0.97, form=TIMES, text=text)
 
 
-def _drafting(points: Points) -> Iterator[Row]:
+def _drafting(points: Points) -> Iterator[Figure]:
     for kind in ("", *CHAT_PROMPTS):
         if pairs := _pairs(points, f"drafting, auto, {kind}", f"drafting, off, {kind}"):
             whole = _speed_up(pairs, lambda result: result.latency)
             writing = _speed_up(pairs, lambda result: result.latency - (result.first_token or 0))
             measured = f"{whole:.2f}× for whole requests, {writing:.2f}× after the first token; {_same_text(pairs)}"
-            yield f"One stream at max, with drafting against without: {kind or 'all'}", "" if kind else "1.7×", measured
+            name = f"One stream at max, with drafting against without: {kind or 'all'}"
+            yield Figure(name, whole, at_least=None if kind else 1.7, form=TIMES, text=measured)
 
 
-def _streams(points: Points) -> Iterator[Row]:
+def _streams(points: Points) -> Iterator[Figure]:
     if pairs := _pairs(points, "streams, auto", "streams, off"):
-        yield "16 streams, --speculate auto against off", "0.97×", _ratios(pairs)
+        yield _no_slower("16 streams, --speculate auto against off", pairs)
 
 
-def _alone(points: Points) -> Iterator[Row]:
+def _alone(points: Points) -> Iterator[Figure]:
     for tier in points.about["tiers"]:
         pairs = _pairs(points, f"alone, rung, {tier},", f"alone, model, {tier},")
         for streams in ALONE_SIZES:
             if chosen := [pair for pair in pairs if pair[0].load == streams]:
-                yield f"Pinned {tier} against that model alone, {streams} at a time", "0.97×", _ratios(chosen)
+                yield _no_slower(f"Pinned {tier} against that model alone, {streams} at a time", chosen)
 
 
-def _memory(points: Points) -> Iterator[Row]:
+def _memory(points: Points) -> Iterator[Figure]:
     if memory := points.about.get("memory"):
         weights, kv, peak = (memory[name] / 1e9 for name in ("weights", "kv", "peak"))
-        yield "Peak memory", f"{weights + kv + 1:.2f} GB: weights {weights:.2f}, KV {kv:.2f}, and 1", f"{peak:.2f} GB"
+        name = f"Peak memory, with {weights:.2f} GB of weights and {kv:.2f} of KV"
+        yield Figure(name, peak, at_most=weights + kv + 1, form="{:.2f} GB")

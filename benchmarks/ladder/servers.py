@@ -16,7 +16,7 @@ from tierserve.bench.result import Result
 from tierserve.bench.wire import Target
 from tierserve.bench.workload import Call
 
-# The flags of docs/performance.md, with room for the longest request in each slot. No prompt is sent twice, so
+# The flags of benchmarks/peers.py, with room for the longest request in each slot. No prompt is sent twice, so
 # llama-server is spared the saving of them, and it has an HTTP thread for each request that may wait.
 LLAMA_FLAGS = ("-np", 16, "-c", 16 * 512, "-fa", "on", "--cache-ram", 0, "--threads-http", 128)
 

@@ -7,6 +7,7 @@ import shlex
 import sys
 from pathlib import Path
 
+from benchmarks.figures import table
 from benchmarks.harness import machine
 from benchmarks.production import mixed_restart, overload, restart, soak, streams
 from benchmarks.production.trial import Options
@@ -29,7 +30,7 @@ def main() -> int:
     for name in args.trials:
         trial = TRIALS[name]
         results[name] = trial.run(Options(args.model or trial.MODELS, args.flags, args.scale))
-        print(f"\n{name}: {str(trial.__doc__).splitlines()[0]}", *results[name], sep="\n", flush=True)
+        print(f"\n{name}: {str(trial.__doc__).splitlines()[0]}\n\n{table(results[name])}", flush=True)
     if args.out:
         trials = {name: [figure._asdict() for figure in figures] for name, figures in results.items()}
         args.out.write_text(json.dumps({"command": sys.argv[1:], "machine": machine(), "trials": trials}, indent=2))

@@ -11,10 +11,11 @@ from contextlib import ExitStack
 
 import uvloop
 
+from benchmarks.figures import Figure
 from benchmarks.production.clients import FAULTS, send, session_for
 from benchmarks.production.replicas import Replicas
 from benchmarks.production.traffic import ROUTES, Errand, errands
-from benchmarks.production.trial import Figure, Options, on_a_ladder
+from benchmarks.production.trial import Options, on_a_ladder
 from tierserve.bench.load import tier_names
 from tierserve.bench.wire import Target
 

@@ -9,10 +9,10 @@ from collections import Counter
 import numpy as np
 import uvloop
 
+from benchmarks.figures import Figure
 from benchmarks.production.trial import (
     LARGE_MODEL,
     TYPICAL_CALL,
-    Figure,
     Options,
     capacity,
     idle_figures,

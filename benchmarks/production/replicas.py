@@ -6,8 +6,9 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from benchmarks.figures import Figure
 from benchmarks.harness import Server, free_port, launch
-from benchmarks.production.trial import Figure, Options, total
+from benchmarks.production.trial import Options, total
 
 CONFIG = Path(__file__).parents[2] / "deploy" / "haproxy.cfg"
 PAUSE = 5  # seconds before, between and after the restarts

@@ -9,8 +9,9 @@ from itertools import takewhile
 
 import uvloop
 
+from benchmarks.figures import Figure
 from benchmarks.production.replicas import Replicas
-from benchmarks.production.trial import LARGE_MODEL, TYPICAL_CALL, Figure, Options, capacity, idle_latency, percent_kept
+from benchmarks.production.trial import LARGE_MODEL, TYPICAL_CALL, Options, capacity, idle_latency, percent_kept
 from tierserve.bench.load import replay
 from tierserve.bench.result import Result
 from tierserve.bench.wire import Target

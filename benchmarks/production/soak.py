@@ -17,11 +17,12 @@ from pathlib import Path
 import numpy as np
 import uvloop
 
+from benchmarks.figures import Figure
 from benchmarks.harness import Server
 from benchmarks.production.clients import FAULTS, send, session_for
 from benchmarks.production.neighbours import Neighbour, misbehave, neighbours
 from benchmarks.production.traffic import ROUTES, Errand, errands
-from benchmarks.production.trial import Figure, Options, idle_figures, on_a_ladder, probing, settle, total
+from benchmarks.production.trial import Options, idle_figures, on_a_ladder, probing, settle, total
 from tierserve.bench.load import tier_names
 from tierserve.bench.wire import Target
 

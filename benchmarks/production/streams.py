@@ -4,7 +4,8 @@ from itertools import accumulate, cycle, islice
 
 import uvloop
 
-from benchmarks.production.trial import Figure, Options, idle_figures, settle
+from benchmarks.figures import Figure
+from benchmarks.production.trial import Options, idle_figures, settle
 from tierserve.bench.load import replay, tier_names
 from tierserve.bench.wire import Target
 from tierserve.bench.workload import Call

@@ -1,21 +1,21 @@
-"""What the trials share: their options, their figures, and ways to look at a server."""
+"""What the trials share: their options, and ways to look at a server."""
 
 import multiprocessing
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from http.client import HTTPConnection
 from itertools import repeat
 from multiprocessing.connection import Connection
-from operator import ge, le
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import uvloop
 
+from benchmarks.figures import Figure
 from benchmarks.harness import Server, serve
 from tierserve.bench.load import saturate
 from tierserve.bench.result import Result
@@ -59,28 +59,6 @@ def on_a_ladder(options: Options) -> Iterator[Options]:
         write_model(small, Path(folder, "small"))
         write_model(large, Path(folder, "large"))
         yield options._replace(models=[f"{folder}/small:int8", f"{folder}/large:int4", f"{folder}/large:int8"])
-
-
-class Figure(NamedTuple):
-    """A measurement, and the range that it must lie in, if it has a target."""
-
-    name: str
-    value: float
-    at_least: float | None = None
-    at_most: float | None = None
-
-    @property
-    def met(self) -> bool | None:
-        checks = [compare(self.value, bound) for compare, bound in self._bounds()]
-        return all(checks) if checks else None
-
-    def __str__(self) -> str:
-        verdict = {True: "ok", False: "MISSED", None: ""}[self.met]
-        target = ", ".join(f"{'>=' if compare is ge else '<='} {bound:,}" for compare, bound in self._bounds())
-        return f"  {self.name:<52}{round(self.value, 2):>12,.10g}  {verdict:<8}{target}".rstrip()
-
-    def _bounds(self) -> list[tuple[Callable[[float, float], bool], float]]:
-        return [(compare, bound) for compare, bound in ((ge, self.at_least), (le, self.at_most)) if bound is not None]
 
 
 def total(metrics: Mapping[str, float], name: str, **labels: str) -> float:

@@ -1,13 +1,16 @@
-"""The logic of the budget and ladder benchmarks that could be wrong without anyone seeing it in a figure."""
+"""The logic of the benchmarks that could be wrong without anyone seeing it in a figure."""
 
 import json
-from math import inf
+from math import inf, nan
 
 import pytest
 
 from benchmarks.budgets.points import Points, Range, highest_rate
 from benchmarks.budgets.replayer import ROUTER_MEMORY, Replayer, until_last_deadline
-from benchmarks.budgets.report import promises_kept, refused
+from benchmarks.budgets.report import promises_kept, refused, report
+from benchmarks.budgets.trials import PINNED_LOW, PINNED_MAX, REJECT, ROUTED
+from benchmarks.figures import TIMES, Figure, table
+from benchmarks.ladder.report import report as ladder_report
 from benchmarks.ladder.workloads import questions, read_lambada, right_and_on_time, with_text
 from tierserve.bench.result import Result
 from tierserve.bench.wire import Target
@@ -39,6 +42,42 @@ def test_a_ratio_of_bounds_claims_no_more_than_is_known():
     known, over, under = Range(2, 2), Range(8, inf), Range(0, 1)
     ratios = [known / known, over / known, known / under, known / over, over / over, under / under]
     assert list(map(str, ratios)) == ["1", "over 4", "over 2", "under 0.25", "unknown", "unknown"]
+
+
+@pytest.mark.parametrize(
+    ("figure", "cells"),
+    [
+        (Figure("", 1234.567), "1,234.57 | "),
+        (Figure("", 2, at_least=2, form=TIMES), "2.00× | at least 2.00×: met"),
+        (Figure("", 1, at_most=0), "1 | at most 0: **missed**"),
+        (Figure("", -4, -3, 3, text="−4 at 9/s"), "−4 at 9/s | at least -3, at most 3: **missed**"),
+        (Figure("", nan, at_least=1), "not measured | at least 1: unknown"),
+    ],
+)
+def test_a_figure_stands_beside_its_target(figure, cells):
+    assert table([figure]).endswith(f"| {cells} |")
+
+
+def test_a_bound_settles_a_target_only_from_its_own_side():
+    ranges = [Range(8, inf), Range(2, inf), Range(0, 2), Range(0, 8)]
+    verdicts = [Figure("", each.against(4), at_least=4).verdict.partition(": ")[2] for each in ranges]
+    assert verdicts == ["met", "unknown", "**missed**", "unknown"]
+
+
+def test_the_reports_hold_the_worst_load_to_the_target(tmp_path):
+    def verdict(text, measure):
+        [row] = [line for line in text.splitlines() if measure in line]
+        return row.removesuffix(" |").rpartition(": ")[2]
+
+    points = Points(tmp_path / "points.json", {"tiers": ["low", "max"]})
+    late = {ROUTED: (0, 1), PINNED_LOW: (0, 0), PINNED_MAX: (0, 9), REJECT: (0, 0)}
+    for series, counts in late.items():
+        for rate, count in zip((1, 4), counts, strict=True):
+            points.measure(series, rate, lambda count=count: [result(2)] * count + [result()] * (10 - count))
+    for text in (report(points), ladder_report(points)):
+        assert verdict(text, "less pinned low's") == "**missed**"
+    assert verdict(report(points), "Promises kept") == "met"
+    assert "release" not in report(points)
 
 
 def test_points_are_measured_once_and_only_under_their_settings(tmp_path):
