@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from benchmarks.figures import TIMES, Figure, table
+from benchmarks.figures import TIMES, Figure, markdown
 from benchmarks.harness import TIERSERVE, machine, serve
 from benchmarks.streams import seconds_for
 from tierserve.bench.workload import Call
@@ -16,7 +16,7 @@ MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "random:shell-119m-285m", ""]  
 WORKLOADS = {"One stream": [Call(0, 16, 96)], "16 streams": [Call(0, 16, 32)] * 16, "Prefill": [Call(0, 256, 1)]}
 
 
-def measure(model: str, args: argparse.Namespace) -> Iterator[Figure]:
+def cells(model: str, args: argparse.Namespace) -> Iterator[str]:
     flags = [*([model] if model else []), "--dtype", args.dtype, "--speculate", "off", "--log-level", "warning"]
     with ExitStack() as stack:
         urls = [stack.enter_context(serve(*flags, program=each)).url for each in ([args.release], TIERSERVE)]
@@ -25,8 +25,8 @@ def measure(model: str, args: argparse.Namespace) -> Iterator[Figure]:
             for turn in range(args.rounds):
                 seconds = {url: seconds_for(url, calls) for url in (urls[::-1] if turn % 2 else urls)}
                 ratios.append(seconds[urls[0]] / seconds[urls[1]])
-            target = 0.97 if len(calls) > 1 else 1
-            yield Figure(f"{model or 'shell-demo'}: {name.lower()}", median(ratios), target, form=TIMES)
+            figure = Figure(name, median(ratios), at_least=0.97 if len(calls) > 1 else 1, form=TIMES)
+            yield f"{figure.result} ({figure.verdict})"
 
 
 def main() -> None:
@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9, help="the two take turns, and the median ratio is reported")
     args = parser.parse_args()
     print(f"{machine()}\nOur speed over the release's.\n")
-    print(table(figure for model in args.models for figure in measure(model, args)))
+    print(markdown(["Model", *WORKLOADS], ([model or "shell-demo", *cells(model, args)] for model in args.models)))
 
 
 if __name__ == "__main__":
