@@ -99,7 +99,9 @@ class LLM:
             device, backend, dtype, threads, kv_cache_mb, calibrate=False, rope_rounding=rope_rounding
         )
         sources = [model] if isinstance(model, str | os.PathLike) else model or []
-        self._engine, loaded = Launch([os.fspath(source) for source in sources], revision, tokenizer, config).here()
+        self._engine, loaded = Launch(
+            [os.fspath(source) for source in sources], revision, tokenizer, config
+        ).in_this_process()
         served = ServedModel(loaded.lineup, loaded.name, loaded.lineup.tiers[-1].index)
         self._processor = InputProcessor(loaded, served, input_settings)
         self._max_running = config.max_running

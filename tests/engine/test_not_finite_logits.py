@@ -1,4 +1,4 @@
-"""Neither an edit nor a score hides logits that are not finite, or fails on them."""
+"""Neither logit processing nor a score hides logits that are not finite, or fails on them."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ import torch
 from tests.backends.contract import GOLDEN, draws
 from tests.engine.driving import make_engine, request
 from tierserve.backends.sampling import NOT_FINITE, sample
-from tierserve.engine.logit_processing import Editor
+from tierserve.engine.logit_processing import LogitsProcessor
 from tierserve.engine.scoring import Scoring
 from tierserve.model.tokenization.vocabulary import read_vocabulary
 from tierserve.scheduling.messages import Sampling
@@ -33,14 +33,14 @@ def random_logits(rows):
 @pytest.mark.parametrize(
     ("sampling", "forced"), [(replace(ONLY_A, repetition_penalty=2), {}), (Sampling(), {len(PROMPT): ord("a")})]
 )
-def test_an_edit_does_not_hide_a_broken_row(value, sampling, forced):
+def test_logit_processing_does_not_hide_a_broken_row(value, sampling, forced):
     [sequence] = sequences(request(PROMPT, 0, sampling=sampling, min_tokens=1, stop_ids=frozenset([256])))
     sequence.forced = forced
     logits = random_logits(4)
     logits[1] = logits[2, ord("a")] = logits[3, 256] = value
-    editor = Editor(read_vocabulary(GOLDEN / "shell"), IDS)
+    processor = LogitsProcessor(read_vocabulary(GOLDEN / "shell"), IDS)
     for row in logits:
-        editor.edit(row, sequence, len(PROMPT))
+        processor.process(row, sequence, len(PROMPT))
     assert sample(logits, draws(4)).tolist() == [ord("a"), *[NOT_FINITE] * 3]
 
 

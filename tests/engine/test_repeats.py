@@ -62,7 +62,7 @@ def test_texts_endings_and_cached_prefixes_are_those_of_planned_steps(backend, o
         ({"sampling": Sampling(presence_penalty=1.0)}, False),
     ],
 )
-def test_a_waiting_command_a_budget_scores_or_edits_get_a_plan_for_every_step(fields, interrupted):
+def test_a_waiting_command_a_budget_scores_or_penalties_get_a_plan_for_every_step(fields, interrupted):
     transcript = transcript_of(make_engine(), [request([1, 2, 3], 0, **fields)], lambda: interrupted)
     assert {report.steps for report in transcript.reports} == {1}
 

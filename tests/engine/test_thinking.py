@@ -15,8 +15,8 @@ from tierserve.model.source import open_model
 from tierserve.scheduling.budget import Budget
 from tierserve.scheduling.messages import Sampling
 from tierserve.text.grammars import AnswerFormat
-from tierserve.text.reasoning import HURRY
-from tierserve.text.reply import Wishes
+from tierserve.text.reasoning import OUT_OF_TIME_NOTE
+from tierserve.text.reply import ReplyOptions
 from tierserve.text.tools.calls import Tool, ToolChoice
 
 
@@ -41,10 +41,10 @@ def engine_for(tmp_path_factory):
     return lambda family, **settings: ladder_engine(ladder(family), **settings)
 
 
-def ask(family, wishes, prompt="a: ", max_tokens=200, seed=0, bias=None, **fields):
+def ask(family, options, prompt="a: ", max_tokens=200, seed=0, bias=None, **fields):
     """A request, and the function that reads its answer."""
     model = speaker(family)
-    reply = model.replies.reply(wishes, model.ids(prompt))
+    reply = model.replies.reply(options, model.ids(prompt))
     sampling = Sampling(seed=seed, grammar=reply.grammar, logit_bias=bias or {})
     fields = {"sampling": sampling, "thinking": reply.thinking, "stop_ids": frozenset([END])} | fields
     asked = request(model.ids(prompt), 1, max_tokens, **fields)
@@ -57,7 +57,7 @@ def test_forced_calls_fit_their_schemas_through_a_change_of_tier(engine_for, fam
     choices = [ToolChoice("required"), ToolChoice("required", parallel=False), ToolChoice(name="pick")] * 2
     fields = {"min_tier": 0, "budget": Budget(3600), "max_tokens": 480, "bias": {END: 2, ord("]"): 2}}
     asked = [
-        ask(family, Wishes(tools=TOOLS, choice=choice, thinking_tokens=20), seed=n, unlimited=n < 3, **fields)
+        ask(family, ReplyOptions(tools=TOOLS, choice=choice, thinking_tokens=20), seed=n, unlimited=n < 3, **fields)
         for n, choice in enumerate(choices)
     ]
     engine.submit(requests := [each for each, _ in asked])
@@ -80,34 +80,34 @@ def test_forced_calls_fit_their_schemas_through_a_change_of_tier(engine_for, fam
 @pytest.mark.parametrize("family", ["qwen", "hermes in text", "mistral args"])
 def test_a_grammar_lets_the_model_think_first_or_not(engine_for, family):
     model = speaker(family)
-    opening = model.replies.reply(Wishes(), [0]).thinking.opening_ids[0]
+    opening = model.replies.reply(ReplyOptions(), [0]).thinking.opening_ids[0]
     for bias, thinks in [(100, True), (-100, False)]:
-        asked, read = ask(family, Wishes(format=YES_OR_NO), max_tokens=60, bias={opening: bias})
+        asked, read = ask(family, ReplyOptions(format=YES_OR_NO), max_tokens=60, bias={opening: bias})
         answer = read(run(engine_for(family), [asked])[0])
         assert answer.text in ("yes", "no")
         assert (answer.reasoning_tokens, answer.thinking_cut) == ((30, "length") if thinks else (0, None))
 
 
 @pytest.mark.parametrize(
-    ("wishes", "max_tokens", "said"),
+    ("options", "max_tokens", "said"),
     [
-        (Wishes(), 200, True),
-        (Wishes(), 60, False),
-        (Wishes(thinking_tokens=40), 200, False),
-        (Wishes(format=YES_OR_NO), 200, False),
+        (ReplyOptions(), 200, True),
+        (ReplyOptions(), 60, False),
+        (ReplyOptions(thinking_tokens=40), 200, False),
+        (ReplyOptions(format=YES_OR_NO), 200, False),
     ],
 )
-def test_thinking_that_a_deadline_closes_says_so_if_there_is_room(engine_for, wishes, max_tokens, said):
-    asked, read = ask("qwen", wishes, "a: <think>", max_tokens, budget=Budget(1e-6))
+def test_thinking_that_a_deadline_closes_says_so_if_there_is_room(engine_for, options, max_tokens, said):
+    asked, read = ask("qwen", options, "a: <think>", max_tokens, budget=Budget(1e-6))
     answer = read(run(engine_for("qwen"), [asked])[0])
-    assert (answer.thinking_cut, answer.reasoning) == ("deadline", HURRY.strip() * said)
+    assert (answer.thinking_cut, answer.reasoning) == ("deadline", OUT_OF_TIME_NOTE.strip() * said)
     assert answer.text
 
 
 def test_a_grammar_starts_where_the_model_stops_thinking(engine_for):
     model = speaker("qwen")
     bias = {model.ids("</think>")[0]: 3, END: 100}
-    asked, read = ask("qwen", Wishes(format=YES_OR_NO), "a: <think>", bias=bias)
+    asked, read = ask("qwen", ReplyOptions(format=YES_OR_NO), "a: <think>", bias=bias)
     answer = read(run(engine_for("qwen"), [asked])[0])
     assert answer.reasoning
     assert answer.thinking_cut is None
@@ -126,7 +126,7 @@ def test_a_cap_is_exact_however_the_request_is_scheduled(settings, overlap):
     for engine in ladder_engine(ladder, "torch"), ladder_engine(ladder, "torch", **settings):
         engine.overlap = overlap and bool(answers)
         asked = [
-            ask("hermes in text", Wishes(thinking_tokens=cap), "a: <think>", 50, cap, stop_ids=frozenset())
+            ask("hermes in text", ReplyOptions(thinking_tokens=cap), "a: <think>", 50, cap, stop_ids=frozenset())
             for cap in caps
         ]
         written = run(engine, [each for each, _ in asked])

@@ -82,7 +82,7 @@ def test_one_stall_is_soon_forgotten(costs):
     usual = costs.seconds(work)
     costs.observe(work, 60.0, 60.0)
     assert usual < costs.seconds(work) < 2.5 * usual
-    costs.rest(90.0)
+    costs.note_idle(90.0)
     assert costs.seconds(work) == pytest.approx(usual, rel=0.01)
 
 

@@ -10,7 +10,7 @@ import pytest
 from tests.scheduling.simulating import alone, simulator, submit
 from tierserve.bench.workload import Call
 from tierserve.scheduling.forecast import Forecast
-from tierserve.scheduling.lookup import Lookup
+from tierserve.scheduling.lookup import NgramLookup
 from tierserve.scheduling.policy import Policy
 from tierserve.scheduling.router import Router
 from tierserve.scheduling.traffic import Traffic
@@ -58,7 +58,7 @@ def test_a_move_is_priced_by_the_relation_between_the_tiers(family, free):
     engine = simulator(family)
     submit(engine, Call(0, 100, 50))
     engine.step()
-    reading, _, _ = Forecast(engine.scheduler.state, engine.now).options
+    reading, _, _ = Forecast(engine.scheduler.state, engine.now).costs_alone
     assert (reading[:, 0] == 0).nonzero()[0].tolist() == free
 
 
@@ -96,4 +96,4 @@ def test_load_is_what_arrived_in_the_last_typical_budget():
 )
 def test_a_lookup_follows_the_longest_and_latest_match(tokens, proposal):
     sequence = type("Hashable", (SimpleNamespace,), {"__hash__": object.__hash__})(tokens=tokens)
-    assert Lookup().propose(sequence, 3) == proposal
+    assert NgramLookup().propose(sequence, 3) == proposal

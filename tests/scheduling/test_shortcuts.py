@@ -47,9 +47,9 @@ def test_pinned_requests_are_admitted_as_the_router_would_admit_them(family):
         admit, decide = admitter.admit, admitter._nothing_to_decide
 
         def noted(group, *arguments):
-            verdict = admit(group, *arguments)
-            found.extend([*verdict[0], group[0].degraded_below])
-            return verdict
+            result = admit(group, *arguments)
+            found.extend([*result[0], group[0].degraded_below])
+            return result
 
         admitter.admit, admitter._nothing_to_decide = noted, lambda group: shortcut and decide(group)
         drive(engine, calls)

@@ -9,7 +9,7 @@ from tests.engine.driving import request
 from tests.scheduling.simulating import STEADY, alone, simulator
 from tierserve.scheduling.budget import Budget
 from tierserve.scheduling.messages import Sampling, Thinking
-from tierserve.scheduling.thinking import FIRST_ANSWER
+from tierserve.scheduling.thinking import INITIAL_ANSWER_TOKENS
 
 ENDLESS = Thinking(opening="<t>", closing="</t>", begun=True, opening_ids=[1], closing_ids=[2], gap_ids=[])
 
@@ -21,7 +21,7 @@ def thinker(engine, seconds, seed=0, **fields):
     return request([seed + 1] * 64, top, 1900, **fields)
 
 
-def serve(engine, requests, answer_tokens=FIRST_ANSWER - 1):
+def serve(engine, requests, answer_tokens=INITIAL_ANSWER_TOKENS - 1):
     """For each request: its tokens of thinking, why they ended, and the share of its budget that it used."""
     tokens, results = {each.id: [] for each in requests}, {}
     for each in requests:
@@ -52,7 +52,7 @@ def serve(engine, requests, answer_tokens=FIRST_ANSWER - 1):
 @pytest.mark.parametrize("count", [1, 4])
 def test_thinking_takes_the_time_that_the_answer_leaves(family, machine, config, count):
     engine = simulator(family, machine, **config)
-    seconds = 4 * FIRST_ANSWER * engine.quotes()[0].per_token
+    seconds = 4 * INITIAL_ANSWER_TOKENS * engine.quotes()[0].per_token
     for thought, cut, used in serve(engine, [thinker(engine, seconds, seed) for seed in range(count)]):
         assert thought > 20
         assert cut == "deadline"
@@ -80,7 +80,7 @@ def test_answers_that_the_deadline_cuts_off_get_more_time_from_then_on():
         answers.append(0)
         while engine.busy:
             answers[-1] += sum(bool(token.cut) for token in engine.step().tokens)
-    assert FIRST_ANSWER <= answers[0] < answers[-1] / 1.3
+    assert INITIAL_ANSWER_TOKENS <= answers[0] < answers[-1] / 1.3
 
 
 def test_a_few_short_answers_leave_a_long_one_its_time():
@@ -100,16 +100,16 @@ def test_an_answer_is_followed_only_while_it_may_be_thinking():
     engine.submit([thinker(engine, 3600, 0, thinking=None), thinker(engine, 3600, 1, thinking=undecided)])
     followed = []
     for _ in range(12):
-        followed.append(len(engine.scheduler._thoughts.followed))
+        followed.append(len(engine.scheduler._thinking.tracked))
         engine.step()
     assert (followed[0], followed[-1]) == (1, 0)
-    assert not engine.scheduler.table.stepwise.any()
+    assert not engine.scheduler.table.no_drafts.any()
 
 
 def test_the_words_that_close_the_thinking_are_planned_for():
-    engine, hurried = simulator(), replace(ENDLESS, hurry_ids=[3] * 60)
-    asked = thinker(engine, alone("low", output=3 * FIRST_ANSWER) / 1000, thinking=hurried)
-    [(thought, _, used)] = serve(engine, [asked], 60 + FIRST_ANSWER)
+    engine, hurried = simulator(), replace(ENDLESS, out_of_time_ids=[3] * 60)
+    asked = thinker(engine, alone("low", output=3 * INITIAL_ANSWER_TOKENS) / 1000, thinking=hurried)
+    [(thought, _, used)] = serve(engine, [asked], 60 + INITIAL_ANSWER_TOKENS)
     assert thought > 20
     assert used <= 1
 

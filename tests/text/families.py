@@ -130,11 +130,11 @@ class Speaker:
         answer.finish(end, 0.0)
         return answer
 
-    def hear(self, text, wishes, prompt="assistant: ", end="stop", stops=(), continued="", **fields):
+    def hear(self, text, options, prompt="assistant: ", end="stop", stops=(), continued="", **fields):
         """The answer if the model writes this text."""
         request = Request(id=0, prompt=self.ids(prompt), max_tokens=999, min_tier=0, max_tier=0, arrival=0, **fields)
         tokens = [Token(0, id, 0, False, None) for id in self.ids(text)]
-        return self.read(self.replies.reply(wishes, request.prompt, continued), request, tokens, end, stops)
+        return self.read(self.replies.reply(options, request.prompt, continued), request, tokens, end, stops)
 
 
 @cache

@@ -29,7 +29,7 @@ from tierserve.model.model import Vocabulary
 from tierserve.text import grammars
 from tierserve.text.chat import ChatTemplate
 from tierserve.text.grammars import AnswerFormat, GrammarCompiler, SlowGrammar
-from tierserve.text.reply import Wishes
+from tierserve.text.reply import ReplyOptions
 from tierserve.text.sandbox import OverLimit, Sandbox
 from tierserve.text.tools.calls import Tool, ToolChoice
 
@@ -113,7 +113,7 @@ def test_a_slow_grammar_is_refused_and_remembered(form, monkeypatch):
 def test_tools_share_one_limit_and_a_bad_one_among_many_is_named():
     def forced(*schemas):
         tools = [Tool(f"tool{index}", parameters=schema) for index, schema in enumerate(schemas)]
-        speaker("qwen").replies.reply(Wishes(tools=tools, choice=ToolChoice("required")), [0])
+        speaker("qwen").replies.reply(ReplyOptions(tools=tools, choice=ToolChoice("required")), [0])
 
     with pytest.raises(SlowGrammar, match="set of schemas in tools"):
         forced({}, slow_schema("p"))

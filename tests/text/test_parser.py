@@ -11,10 +11,10 @@ from tests.text.families import FAMILIES, TOOLS, Speaker, speaker
 from tierserve.scheduling.budget import Budget
 from tierserve.text.grammars import AnswerFormat
 from tierserve.text.pieces import Arguments, CallStart, Reasoning, Text
-from tierserve.text.reply import Wishes
+from tierserve.text.reply import ReplyOptions
 from tierserve.text.tools.calls import ToolChoice
 
-AUTO = Wishes(tools=TOOLS)
+AUTO = ReplyOptions(tools=TOOLS)
 REQUIRED = replace(AUTO, choice=ToolChoice("required"))
 ANYTHING = AnswerFormat("regex", ".*")
 AWKWARD = r'{"city": "Tromsø 🌧 \"}]</tool_call>[TOOL_CALLS]\\", "days": [1.50, {"x": 1E3}]}'
@@ -37,11 +37,11 @@ def joined(pieces):
     return *("".join(piece.text for piece in pieces if isinstance(piece, kind)) for kind in (Reasoning, Text)), calls
 
 
-def parse(family, text, wishes=AUTO, prompt="assistant: ", unlimited=False):
+def parse(family, text, options=AUTO, prompt="assistant: ", unlimited=False):
     """Parses the text whole, by token, by character and cut once at each place, and sees that all agree."""
     model = speaker(family)
-    reply = model.replies.reply(wishes, model.ids(prompt))
-    answer = model.hear(text, wishes, prompt, unlimited=unlimited)
+    reply = model.replies.reply(options, model.ids(prompt))
+    answer = model.hear(text, options, prompt, unlimited=unlimited)
     read = answer.reasoning, answer.text, [call[1:] for call in answer.calls]
     assert joined(answer.pieces) == read
     for parts in [text, *([text[:cut], text[cut:]] for cut in range(len(text) + 1))]:
@@ -50,11 +50,11 @@ def parse(family, text, wishes=AUTO, prompt="assistant: ", unlimited=False):
     return read
 
 
-@pytest.mark.parametrize(("wishes", "unlimited"), [(AUTO, False), (REQUIRED, False), (REQUIRED, True)])
+@pytest.mark.parametrize(("options", "unlimited"), [(AUTO, False), (REQUIRED, False), (REQUIRED, True)])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_parallel_calls_keep_their_arguments_to_the_letter(family, wishes, unlimited):
+def test_parallel_calls_keep_their_arguments_to_the_letter(family, options, unlimited):
     text = speaker(family).two_calls(AWKWARD)
-    assert parse(family, text, wishes, unlimited=unlimited) == ("", "", [("weather", AWKWARD), ("clock", "{}")])
+    assert parse(family, text, options, unlimited=unlimited) == ("", "", [("weather", AWKWARD), ("clock", "{}")])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -63,13 +63,13 @@ def test_text_around_calls_is_kept(family):
     assert parse(family, text) == ("", "Let me look. Done <", [*CALLED, ("clock", "{}")])
 
 
-@pytest.mark.parametrize("wishes", [AUTO, REQUIRED])
+@pytest.mark.parametrize("options", [AUTO, REQUIRED])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_an_answer_cut_anywhere_has_whole_calls_or_its_text(family, wishes):
+def test_an_answer_cut_anywhere_has_whole_calls_or_its_text(family, options):
     model = speaker(family)
     text = model.two_calls()
     for cut in range(1, len(text)):
-        answer = model.hear(text[:cut], wishes, end="length")
+        answer = model.hear(text[:cut], options, end="length")
         assert answer.finish_reason == "length"
         assert [call[1:] for call in answer.calls] == [*CALLED, ("clock", "{}")][: len(answer.calls)]
         assert text[:cut].endswith(answer.text) if answer.calls else answer.text == text[:cut]
@@ -134,7 +134,7 @@ def test_json_that_is_no_call_stays_text(text):
 
 
 def test_what_a_grammar_took_for_text_is_no_call():
-    strict = Wishes(tools=[replace(TOOLS[0], strict=True)])
+    strict = ReplyOptions(tools=[replace(TOOLS[0], strict=True)])
     assert parse("qwen", OSLO, strict) == ("", OSLO, [])
     quoted = f"see <tool_call>{OSLO}</tool_call>"
     assert parse("smollm2", quoted, replace(AUTO, format=ANYTHING)) == ("", quoted, [])
@@ -144,8 +144,8 @@ def test_only_a_call_that_nothing_can_cut_streams_as_it_is_written():
     model = speaker("qwen")
     truncate = Budget(total=1, on_miss="truncate")
     counts = [
-        sum(isinstance(piece, Arguments) for piece in model.hear(model.two_calls(), wishes, **fields).pieces)
-        for wishes, fields in [
+        sum(isinstance(piece, Arguments) for piece in model.hear(model.two_calls(), options, **fields).pieces)
+        for options, fields in [
             (REQUIRED, {"unlimited": True}),
             (REQUIRED, {}),
             (REQUIRED, {"unlimited": True, "budget": truncate}),
@@ -175,7 +175,7 @@ def test_text_is_not_held_back_for_long():
     ],
 )
 def test_reasoning_is_apart_from_the_answer(family, prompt, text, reasoning, rest):
-    assert parse(family, text, Wishes(), prompt) == (reasoning, rest, [])
+    assert parse(family, text, ReplyOptions(), prompt) == (reasoning, rest, [])
 
 
 def test_reasoning_is_counted_and_neither_calls_nor_stop_strings_act_in_it():
@@ -187,20 +187,25 @@ def test_reasoning_is_counted_and_neither_calls_nor_stop_strings_act_in_it():
 
 
 @pytest.mark.parametrize(
-    ("wishes", "continued", "text"),
-    [(Wishes(), "", " a"), (AUTO, "", " a"), (Wishes(), "So", "  a"), (Wishes(format=ANYTHING), "", "  a")],
+    ("options", "continued", "text"),
+    [
+        (ReplyOptions(), "", " a"),
+        (AUTO, "", " a"),
+        (ReplyOptions(), "So", "  a"),
+        (ReplyOptions(format=ANYTHING), "", "  a"),
+    ],
 )
-def test_a_new_turn_loses_the_space_that_marks_its_first_word(wishes, continued, text):
+def test_a_new_turn_loses_the_space_that_marks_its_first_word(options, continued, text):
     model = Speaker(FAMILIES["mistral list"])
     model.codec.marks_first_word = True
-    assert model.hear("  a", wishes, continued=continued).text == text
+    assert model.hear("  a", options, continued=continued).text == text
 
 
 def test_an_answer_that_can_only_be_text_has_no_parser():
     none = replace(AUTO, choice=ToolChoice("none"))
     assert speaker("llama").hear("<|python_tag|>Hi", none).text == "Hi"
     assert speaker("llama").hear("Hi", none).pieces is None
-    assert speaker("qwen").hear("Hi", Wishes(), prompt="a: <think>\n\n</think>\n\n").pieces is None
+    assert speaker("qwen").hear("Hi", ReplyOptions(), prompt="a: <think>\n\n</think>\n\n").pieces is None
 
 
 @pytest.mark.parametrize("family", ["qwen", "llama", "mistral args", "smollm2"])

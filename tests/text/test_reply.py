@@ -10,7 +10,7 @@ from tierserve.engine.grammar import Grammars
 from tierserve.errors import InvalidRequest
 from tierserve.text.chat import ChatTemplate
 from tierserve.text.grammars import AnswerFormat
-from tierserve.text.reply import Wishes
+from tierserve.text.reply import ReplyOptions
 from tierserve.text.tools.calls import Tool, ToolCall, ToolChoice
 
 CALLS = [ToolCall("call_first", "weather", '{"city": "Oslo"}'), ToolCall("call_second", "clock", "")]
@@ -25,13 +25,13 @@ STRICT = [replace(tool, strict=True) for tool in TOOLS]
 NUMBER = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"], "additionalProperties": False}
 
 
-def render(model, messages, wishes, **variables):
-    messages, tools, variables = model.replies.conversation(messages, wishes, variables)
+def render(model, messages, options, **variables):
+    messages, tools, variables = model.replies.conversation(messages, options, variables)
     return ChatTemplate(model.vocabulary).render(messages, variables, tools=tools)
 
 
-def allows(model, wishes, text):
-    constraint = Grammars(model.vocabulary, VOCAB_SIZE).start(model.replies.reply(wishes, [0]).grammar)
+def allows(model, options, text):
+    constraint = Grammars(model.vocabulary, VOCAB_SIZE).start(model.replies.reply(options, [0]).grammar)
     return constraint.try_accept(model.ids(text)) and constraint.allowed()[END]
 
 
@@ -39,7 +39,7 @@ def allows(model, wishes, text):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tools_calls_and_results_reach_the_model(family, mode):
     before = repr(HISTORY)
-    prompt = render(speaker(family), HISTORY, Wishes(tools=TOOLS, choice=ToolChoice(mode)))
+    prompt = render(speaker(family), HISTORY, ReplyOptions(tools=TOOLS, choice=ToolChoice(mode)))
     assert ("Tells the weather." in prompt) == (mode == "auto")
     places = [prompt.index(part) for part in ("Question", '{"city": "Oslo"}', "Rain", "Noon", "Thanks")]
     assert places == sorted(places)
@@ -50,24 +50,24 @@ def test_tools_calls_and_results_reach_the_model(family, mode):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_conversation_without_tools_is_left_alone(family):
     messages = [{"role": "system", "content": "a"}, *[{"role": "user", "content": "b"}] * 2]
-    assert speaker(family).replies.conversation(messages, Wishes(), {"x": 1}) == (messages, None, {"x": 1})
+    assert speaker(family).replies.conversation(messages, ReplyOptions(), {"x": 1}) == (messages, None, {"x": 1})
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_results_are_shown_in_the_order_of_their_calls(family):
-    swapped, wishes = [HISTORY[index] for index in (0, 1, 3, 2, 4)], Wishes(tools=TOOLS)
-    assert render(speaker(family), swapped, wishes) == render(speaker(family), HISTORY, wishes)
+    swapped, options = [HISTORY[index] for index in (0, 1, 3, 2, 4)], ReplyOptions(tools=TOOLS)
+    assert render(speaker(family), swapped, options) == render(speaker(family), HISTORY, options)
 
 
 @pytest.mark.parametrize("arguments", ['{"city": "\\ud83d"}', '{"city": ', "[1]"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_arguments_that_are_no_sound_object_can_still_be_shown(family, arguments):
     called = {"role": "assistant", "content": "", "tool_calls": [CALLS[0]._replace(arguments=arguments)]}
-    assert b"Rain" in render(speaker(family), [HISTORY[0], called, HISTORY[2]], Wishes(tools=TOOLS)).encode()
+    assert b"Rain" in render(speaker(family), [HISTORY[0], called, HISTORY[2]], ReplyOptions(tools=TOOLS)).encode()
 
 
 def test_the_plain_format_is_as_documented():
-    system, *rest = speaker("smollm2").replies.conversation(HISTORY, Wishes(tools=TOOLS), {}).messages
+    system, *rest = speaker("smollm2").replies.conversation(HISTORY, ReplyOptions(tools=TOOLS), {}).messages
     assert system["role"] == "system"
     assert [message["content"] for message in rest] == [
         "Question",
@@ -82,8 +82,8 @@ def test_a_grammar_allows_the_calls_that_the_choice_allows(family):
     good, bad, lead = model.two_calls(), model.two_calls('{"city": 1}'), "" if family == "llama" else "Let me see.\n"
     texts = [good, bad, lead + good, lead + bad, "Hello <b>", '{"n": 1}']
 
-    def allowed(tools, **wishes):
-        return [bool(allows(model, Wishes(tools=tools, **wishes), text)) for text in texts]
+    def allowed(tools, **options):
+        return [bool(allows(model, ReplyOptions(tools=tools, **options), text)) for text in texts]
 
     assert allowed(TOOLS, choice=ToolChoice("required")) == [True, False, not lead, False, False, False]
     assert allowed(STRICT) == [True, False, True, False, True, family != "llama"]
@@ -104,9 +104,9 @@ def test_a_grammar_allows_the_calls_that_the_choice_allows(family):
 )
 def test_other_grammars(kind, value, good, bad):
     for tools in ([], TOOLS):
-        wishes = Wishes(tools=tools, format=AnswerFormat(kind, value))
-        assert allows(speaker("qwen"), wishes, good)
-        assert not allows(speaker("qwen"), wishes, bad)
+        options = ReplyOptions(tools=tools, format=AnswerFormat(kind, value))
+        assert allows(speaker("qwen"), options, good)
+        assert not allows(speaker("qwen"), options, bad)
 
 
 @pytest.mark.parametrize(
@@ -149,16 +149,16 @@ def test_a_bad_grammar_names_its_field(kind, value):
     ],
 )
 def test_bad_tools_are_refused_by_name(tools, choice, messages, param, words):
-    replies, wishes = speaker("qwen").replies, Wishes(tools=tools, choice=choice)
+    replies, options = speaker("qwen").replies, ReplyOptions(tools=tools, choice=choice)
     with pytest.raises(InvalidRequest, match=words) as raised:
-        replies.conversation(messages, wishes, {}), replies.reply(wishes, [0])
+        replies.conversation(messages, options, {}), replies.reply(options, [0])
     assert raised.value.param == param
 
 
 def test_a_schema_that_no_grammar_follows_may_still_describe_a_tool():
     tool = Tool("odd", "", {**CITY, "not": {"required": ["town"]}})
-    assert json.dumps(tool.parameters) in render(speaker("qwen"), HISTORY[:1], Wishes(tools=[tool]))
-    assert speaker("qwen").replies.reply(Wishes(tools=[tool]), [0]).grammar is None
+    assert json.dumps(tool.parameters) in render(speaker("qwen"), HISTORY[:1], ReplyOptions(tools=[tool]))
+    assert speaker("qwen").replies.reply(ReplyOptions(tools=[tool]), [0]).grammar is None
 
 
 LEVELS = Family("{{ reasoning_effort }} <think>", [], [], "")
@@ -166,27 +166,27 @@ ALWAYS = Family("<think>\n", [], [], "")
 
 
 @pytest.mark.parametrize(
-    ("family", "wishes", "variables", "prompt_end", "most"),
+    ("family", "options", "variables", "prompt_end", "most"),
     [
-        (FAMILIES["qwen"], Wishes(), {}, "assistant: ", None),
-        (FAMILIES["qwen"], Wishes(effort="low"), {}, "assistant: ", 1024),
-        (FAMILIES["qwen"], Wishes(effort="low", thinking_tokens=50), {}, "assistant: ", 50),
-        (FAMILIES["qwen"], Wishes(effort="none"), {}, "</think>\n\n", "off"),
-        (FAMILIES["qwen"], Wishes(effort="high"), {"enable_thinking": False}, "</think>\n\n", "off"),
-        (LEVELS, Wishes(effort="low"), {}, "low <think>", None),
-        (ALWAYS, Wishes(effort="none"), {}, "<think>", 0),
-        (FAMILIES["smollm2"], Wishes(effort="high"), {}, "|", "off"),
+        (FAMILIES["qwen"], ReplyOptions(), {}, "assistant: ", None),
+        (FAMILIES["qwen"], ReplyOptions(effort="low"), {}, "assistant: ", 1024),
+        (FAMILIES["qwen"], ReplyOptions(effort="low", thinking_tokens=50), {}, "assistant: ", 50),
+        (FAMILIES["qwen"], ReplyOptions(effort="none"), {}, "</think>\n\n", "off"),
+        (FAMILIES["qwen"], ReplyOptions(effort="high"), {"enable_thinking": False}, "</think>\n\n", "off"),
+        (LEVELS, ReplyOptions(effort="low"), {}, "low <think>", None),
+        (ALWAYS, ReplyOptions(effort="none"), {}, "<think>", 0),
+        (FAMILIES["smollm2"], ReplyOptions(effort="high"), {}, "|", "off"),
     ],
 )
-def test_effort_sets_the_templates_variable_or_a_cap(family, wishes, variables, prompt_end, most):
+def test_effort_sets_the_templates_variable_or_a_cap(family, options, variables, prompt_end, most):
     model = Speaker(family)
-    prompt = render(model, HISTORY[:1], wishes, **variables)
-    thinking = model.replies.reply(wishes, model.ids(prompt)).thinking
+    prompt = render(model, HISTORY[:1], options, **variables)
+    thinking = model.replies.reply(options, model.ids(prompt)).thinking
     assert prompt.endswith(prompt_end)
     assert (thinking.max_tokens if thinking else "off") == most
 
 
 @pytest.mark.parametrize(("continued", "begun"), [("<think>So", True), ("<think>a</think>So", None), ("So", None)])
 def test_a_continued_message_may_be_in_mid_thought(continued, begun):
-    thinking = speaker("qwen").replies.reply(Wishes(), speaker("qwen").ids(continued), continued).thinking
+    thinking = speaker("qwen").replies.reply(ReplyOptions(), speaker("qwen").ids(continued), continued).thinking
     assert (thinking and thinking.begun) == begun

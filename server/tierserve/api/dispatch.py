@@ -12,7 +12,7 @@ from itertools import islice
 
 from tierserve.api.errors import ApiError, as_api_error, refused, retry_in
 from tierserve.api.operations.metrics import Metrics, Outcome
-from tierserve.engine.protocol import Abort, Submit, Update, Verdict
+from tierserve.engine.protocol import Abort, Submit, SubmitResult, Update
 from tierserve.model.lineup import Lineup
 from tierserve.scheduling.messages import Ending, EndReason, Quote, Refusal
 from tierserve.serving.generation import Generation
@@ -114,9 +114,9 @@ class Dispatcher:
         now, report, metrics = time.monotonic(), update.report, self._metrics
         metrics.record_update(update)
         self.quotes = update.quotes or self.quotes
-        for first, verdict in update.verdicts:
+        for first, result in update.submit_results:
             if entry := self._open.get(first):
-                self._record_admission(entry[0], verdict)
+                self._record_admission(entry[0], result)
         for prefill in report.prefills:
             if entry := self._open.get(prefill.request):
                 entry[1].begin(prefill)
@@ -137,20 +137,20 @@ class Dispatcher:
             if entry := self._open.get(ending.request):
                 self._end(*entry, ending)
 
-    def _record_admission(self, exchange: Exchange, verdict: Verdict) -> None:
-        if isinstance(verdict, Refusal):
-            exchange.error = refused(verdict, self._lineup.tiers[verdict.tier].name)
+    def _record_admission(self, exchange: Exchange, result: SubmitResult) -> None:
+        if isinstance(result, Refusal):
+            exchange.error = refused(result, self._lineup.tiers[result.tier].name)
             for answer in exchange.answers:
-                answer.tier = verdict.tier
-                self._finish(exchange, answer, "aborted", "rejected" if verdict.cause == "budget" else "queue_full")
-        elif isinstance(verdict, Exception):  # it was never admitted, so no tier's metrics count it
-            exchange.error = as_api_error(verdict)
+                answer.tier = result.tier
+                self._finish(exchange, answer, "aborted", "rejected" if result.cause == "budget" else "queue_full")
+        elif isinstance(result, Exception):  # it was never admitted, so no tier's metrics count it
+            exchange.error = as_api_error(result)
             for answer in exchange.answers:
                 answer.finish("error", time.monotonic())
                 del self._open[answer.request.id]
         else:
             exchange.admitted = True
-            for answer, admission in zip(exchange.answers, verdict, strict=True):
+            for answer, admission in zip(exchange.answers, result, strict=True):
                 answer.tier, answer.predicted = admission
         exchange.changed.set()
 

@@ -1,1 +1,1 @@
-"""Token ids in, token ids out: the scheduler, the KV cache and the loop."""
+"""The loop that runs the scheduler's steps on the back ends, and the process that holds it. It deals in token ids."""

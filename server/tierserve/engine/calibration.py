@@ -21,7 +21,7 @@ SECONDS_PER_CASE = 0.1
 MAX_REPEATS = 5
 SLOW_STEP = 0.3  # seconds, past which no larger case is tried
 LEAST_CASES = 5
-MOST_KV_BYTES = 128 * 2**20  # more than most caches; the rest of the pool stays untouched
+MOST_KV_BYTES = 128 * 2**20  # more than most processors' caches; the rest of the pool stays untouched
 
 
 def footprint_of(rung: Rung) -> Footprint:
@@ -40,7 +40,7 @@ def footprint_of(rung: Rung) -> Footprint:
 def calibrate(
     costs: StepCosts, backends: Backends, lineup: Lineup, whole_step: float, clock: Callable[[], float]
 ) -> None:
-    """`whole_step` is what the engine takes for the first case. The excess is its Python, which every step pays."""
+    """`whole_step` is what the engine takes for the first case. Its excess over the back end's time is added to all."""
     samples = list[Sample]()
     for rung, backend in enumerate(backends.rungs):
         tiers = [tier for tier in lineup.tiers if tier.rung == rung]

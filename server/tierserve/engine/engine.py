@@ -1,4 +1,4 @@
-"""The engine: plan a step, run it, record what it gave."""
+"""The engine: plan a step, run it, record its results."""
 
 import logging
 import statistics
@@ -10,17 +10,17 @@ from tierserve.backends.base import Backends
 from tierserve.backends.choose import choose_backends
 from tierserve.engine.calibration import calibrate, footprint_of
 from tierserve.engine.config import EngineConfig
-from tierserve.engine.executor import Executor, Flight
+from tierserve.engine.executor import Executor, LaunchedStep
 from tierserve.engine.validation import validate
 from tierserve.model.ladder import Ladder
 from tierserve.scheduling.costs import StepCosts
 from tierserve.scheduling.messages import Admission, Load, Quote, Refusal, Report, Request
-from tierserve.scheduling.scheduler import Limits, Scheduler, page_rows
+from tierserve.scheduling.scheduler import Scheduler, SchedulerConfig, page_rows
 from tierserve.scheduling.step import Step
 
 log = logging.getLogger("tierserve.engine")
 
-REHEARSED_TOKENS = 7
+WARM_UP_TOKENS = 7
 
 
 class Engine:
@@ -45,7 +45,7 @@ class Engine:
         setup = self.backends.rungs[0].setup
         self.overlap = setup.device.type == "cuda"  # launch a step before reading the last
         self.costs = StepCosts(self.lineup, [footprint_of(rung) for rung in ladder.rungs], setup.max_rows)
-        limits = Limits(
+        scheduling = SchedulerConfig(
             max_rows=setup.max_rows,
             max_outputs=setup.max_outputs,
             max_running=config.max_running,
@@ -54,23 +54,21 @@ class Engine:
             prefix_cache=config.prefix_cache,
             policy=config.policy,
         )
-        spell = cache(lambda id: ladder.top.vocabulary.tokenizer.decode([id], skip_special_tokens=False))
-        self.scheduler = Scheduler(self.lineup, self.backends.layout, self.costs, limits, spell)
-        self.kv_tokens: tuple[int, ...] = tuple(
-            self.scheduler.cache.capacities.tolist()
-        )  # the longest request, by tier
+        token_text = cache(lambda id: ladder.top.vocabulary.tokenizer.decode([id], skip_special_tokens=False))
+        self.scheduler = Scheduler(self.lineup, self.backends.layout, self.costs, scheduling, token_text)
+        self.kv_tokens = tuple[int, ...](self.scheduler.cache.capacities.tolist())  # the longest request, by tier
         self._executor = Executor(ladder, self.backends, self.scheduler.table, self.scheduler.cache)
-        self._flight: Flight | None = None
-        self._began: float | None = None  # a step's price includes the caller's time since the last
+        self._in_flight: LaunchedStep | None = None
+        self._began: float | None = None  # a step's measured time includes the caller's work since the last step
         if config.calibrate:
-            calibrate(self.costs, self.backends, self.lineup, self._rehearse(), clock)
+            calibrate(self.costs, self.backends, self.lineup, self._time_whole_step(), clock)
             self.scheduler.cache.forget_owners()
-            self._skip_slow_rungs()
+            self._exclude_slow_rungs()
 
     @property
     def busy(self) -> bool:
         outputs = self.scheduler.outputs
-        return bool(outputs.sequences or outputs.report.endings or self._flight)
+        return bool(outputs.sequences or outputs.report.endings or self._in_flight)
 
     def submit(self, requests: Sequence[Request]) -> list[Admission] | Refusal:
         """Admits all of the requests or none."""
@@ -82,17 +80,17 @@ class Engine:
         """`answered` says that the answer is whole, as when the caller has found a stop string in it."""
         self.scheduler.abort(request_id, answered)
         if not self.scheduler.outputs.sequences:  # the caller need not step again before a pause
-            self._land_last()
+            self._record_in_flight()
             self._began = None
 
     def step(self, interrupted: Callable[[], bool] | None = None) -> Report:
-        """A short step with nothing to decide runs several times, if `interrupted` can tell when a command waits."""
+        """Plans and runs a step. Given `interrupted`, it repeats a short decode step until that returns True."""
         now, outputs = self._clock(), self.scheduler.outputs
         self._began = self._began or now
         if step := self.scheduler.plan(now, self.overlap):
             self._run(step, now, interrupted)
         else:
-            self._land_last()
+            self._record_in_flight()
         report = outputs.take_report()
         if not (step and self.busy):  # a pause may follow, and it is no part of the next step
             self._began = None
@@ -102,12 +100,12 @@ class Engine:
         return self.scheduler.load()
 
     def quotes(self) -> list[Quote]:
-        self.scheduler.rest(now := self._clock())
+        self.scheduler.note_idle(now := self._clock())
         return self.scheduler.admitter.quotes(now)
 
-    def _rehearse(self) -> float:
-        """Serves a few tokens at the lowest tier, and gives the time of a whole step."""
-        tokens = min(REHEARSED_TOKENS, self.lineup.seq_len - 1)
+    def _time_whole_step(self) -> float:
+        """Serves a few tokens at the lowest tier, and returns the median time of a step."""
+        tokens = min(WARM_UP_TOKENS, self.lineup.seq_len - 1)
         self.submit([Request(id=-1, prompt=[0], max_tokens=tokens, min_tier=0, max_tier=0, arrival=self._clock())])
         times = []
         while self.busy:
@@ -116,50 +114,50 @@ class Engine:
             times.append(self._clock() - began)
         return statistics.median(times)
 
-    def _skip_slow_rungs(self) -> None:
+    def _exclude_slow_rungs(self) -> None:
         admitter, tiers = self.scheduler.admitter, self.lineup.tiers
-        admitter.outclassed = admitter.find_outclassed()
+        admitter.dominated = admitter.find_dominated()
         for tier in tiers:
-            if better := [other for other in tiers[tier.index + 1 :] if admitter.outclassed[tier.index, other.index]]:
+            if better := [other for other in tiers[tier.index + 1 :] if admitter.dominated[tier.index, other.index]]:
                 log.warning(
                     "Tier %s (%s, %s) measures no faster than tier %s (%s, %s), so the router will not pick it.",
                     *(part for each in (tier, better[-1]) for part in (each.name, each.model, each.dtype)),
                 )
 
     def _run(self, step: Step, now: float, interrupted: Callable[[], bool] | None) -> None:
-        step.work.stalled, can_run_ahead = self.overlap and self._flight is None, False
+        step.work.stalled, can_run_ahead = self.overlap and self._in_flight is None, False
 
-        def meanwhile() -> None:
+        def while_running() -> None:
             nonlocal can_run_ahead
             can_run_ahead = self.scheduler.outputs.launched(step, now) and self.overlap
-            self._land_last()
+            self._record_in_flight()
 
-        self._flight = flight = self._executor.launch(step, self._flight, meanwhile)
+        self._in_flight = launched = self._executor.launch(step, self._in_flight, while_running)
         if not can_run_ahead:
-            self._land_last()
-        if interrupted and (most := self.scheduler.repeats(step, now)):
-            self._repeat(flight, most, interrupted)
+            self._record_in_flight()
+        if interrupted and (most := self.scheduler.max_repeats(step, now)):
+            self._repeat(launched, most, interrupted)
 
-    def _repeat(self, flight: Flight, most: int, interrupted: Callable[[], bool]) -> None:
-        """Repeats are not observed: they are cheaper than the planned steps that forecasts are about."""
-        ahead = self._flight is not None
-        if repeats := self._executor.repeat(flight, most, ahead, interrupted):
+    def _repeat(self, launched: LaunchedStep, most: int, interrupted: Callable[[], bool]) -> None:
+        """Repeats do not update the step costs, since they are cheaper than the planned steps that are forecast."""
+        ahead = self._in_flight is not None
+        if repeats := self._executor.repeat(launched, most, ahead, interrupted):
             self._began = now = self._clock()
-            repeats[-1].step = self.scheduler.repeated(flight.step, len(repeats), now)
-            if ahead:  # the last runs on, in place of the first
-                *repeats, self._flight = flight, *repeats
+            repeats[-1].step = self.scheduler.advance_repeats(launched.step, len(repeats), now)
+            if ahead:  # the last repeat is now the step in flight, and the original is recorded with the rest
+                *repeats, self._in_flight = launched, *repeats
             for each in repeats:
                 self.scheduler.outputs.record(each.step, self._executor.collect(each), now)
 
-    def _land_last(self) -> None:
-        if flight := self._flight:
-            self._flight = None
-            self._land(flight)
+    def _record_in_flight(self) -> None:
+        if launched := self._in_flight:
+            self._in_flight = None
+            self._record(launched)
 
-    def _land(self, flight: Flight) -> None:
-        results = self._executor.collect(flight)
+    def _record(self, launched: LaunchedStep) -> None:
+        results = self._executor.collect(launched)
         now = self._clock()
-        if self._began and not flight.step.probing:
-            self.costs.observe(flight.step.work, now - self._began, now)
+        if self._began and not launched.step.probing:
+            self.costs.observe(launched.step.work, now - self._began, now)
         self._began = now
-        self.scheduler.outputs.record(flight.step, results, now)
+        self.scheduler.outputs.record(launched.step, results, now)

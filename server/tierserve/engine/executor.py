@@ -15,7 +15,7 @@ from torch import Tensor
 from tierserve.backends.base import Backends
 from tierserve.backends.batch import Batch, Draws
 from tierserve.backends.sampling import KEY_STEP, NOT_FINITE, noise_keys
-from tierserve.engine.logit_processing import Editor
+from tierserve.engine.logit_processing import LogitsProcessor
 from tierserve.engine.scoring import Output, Scoring
 from tierserve.model.ladder import Ladder
 from tierserve.scheduling.kv_cache import KVCache
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class Flight:
+class LaunchedStep:
     """A launched step. `on_host` has the samples and then the scoring's tensors, and is empty with no outputs."""
 
     step: Step
@@ -35,7 +35,7 @@ class Flight:
     draws: Draws | None
     samples: Tensor | None  # on the device
     scoring: Scoring | None
-    faults: dict[Sequence, str]
+    errors: dict[Sequence, str]
     on_host: list[Tensor]
     done: torch.cuda.Event | None
     results: Results | None = None  # once it is collected
@@ -48,19 +48,20 @@ class Executor:
         self._levels = np.array([tier.level for tier in tiers])
         self._tops = {tier.rung: tier for tier in tiers}
         self._most_ids = max(tier.vocab_size for tier in tiers)
-        self._editor = Editor(ladder.top.vocabulary, self._most_ids)
+        self._processor = LogitsProcessor(ladder.top.vocabulary, self._most_ids)
         self._has_horizons = bool(ladder.lineup.short_contexts)
         self._on_gpu = backends.rungs[0].setup.device.type == "cuda"
 
-    def launch(self, step: Step, previous: Flight | None, meanwhile: Callable[[], None]) -> Flight:
-        """Calls `meanwhile` once the forward pass is under way. Edits come after it, as they need the last tokens."""
+    def launch(self, step: Step, previous: LaunchedStep | None, while_running: Callable[[], None]) -> LaunchedStep:
+        """Calls `while_running` between the forward pass and logit processing, which needs the last step's tokens."""
         backend, runs, table = self._backends.rungs[step.work.rung], step.runs, self._table
         if stale := self._cache.take_stale():
             self._backends.clear(stale)
         owners, rows, positions = _outputs(step)
         tiers = runs.tiers[owners]
         outputs: list[Output] = []
-        if step.probing or np.count_nonzero(runs.scored) or np.count_nonzero((table.scored | table.edited)[runs.slots]):
+        needs_logits = (table.wants_logprobs | table.processes_logits)[runs.slots]
+        if step.probing or np.count_nonzero(runs.scored) or np.count_nonzero(needs_logits):
             sequences = [step.sequences[owner] for owner in owners.tolist()]
             outputs = list(zip(sequences, tiers.tolist(), positions.tolist(), strict=True))
         scoring = Scoring.needed(step, outputs, backend.setup.max_outputs)
@@ -71,52 +72,54 @@ class Executor:
         batch, carried_over = self._batch(step, rows, tiers, previous)
         logits = backend.forward(batch, carried_over)
         draws = self._draws(runs.slots[owners], positions) if len(rows) else None
-        flight = Flight(step, batch, draws, None, scoring, {}, [], None)
-        meanwhile()
+        launched = LaunchedStep(step, batch, draws, None, scoring, {}, [], None)
+        while_running()
         if draws:
-            flight.samples = backend.sample(self._edit(logits, outputs, flight), draws)
-            flight.on_host = [flight.samples, *(scoring.compute(logits, flight.samples) if scoring else ())]
-        return self._fetch(flight)
+            launched.samples = backend.sample(self._process_logits(logits, outputs, launched), draws)
+            launched.on_host = [launched.samples, *(scoring.compute(logits, launched.samples) if scoring else ())]
+        return self._copy_to_host(launched)
 
-    def _fetch(self, flight: Flight) -> Flight:
+    def _copy_to_host(self, launched: LaunchedStep) -> LaunchedStep:
         if self._on_gpu:
-            flight.on_host = [tensor.to("cpu", non_blocking=True) for tensor in flight.on_host]
-            flight.done = torch.cuda.current_stream().record_event()
-        return flight
+            launched.on_host = [tensor.to("cpu", non_blocking=True) for tensor in launched.on_host]
+            launched.done = torch.cuda.current_stream().record_event()
+        return launched
 
-    def collect(self, flight: Flight) -> Results:
-        if flight.results is None:
-            if flight.done is not None:
-                flight.done.synchronize()
-            samples, *scores = [tensor.tolist() for tensor in flight.on_host] or [[]]
-            results = Results(samples, {}, flight.faults, [])
-            flight.results = flight.scoring.read(results, scores) if flight.scoring else results
-        return flight.results
+    def collect(self, launched: LaunchedStep) -> Results:
+        if launched.results is None:
+            if launched.done is not None:
+                launched.done.synchronize()
+            samples, *scores = [tensor.tolist() for tensor in launched.on_host] or [[]]
+            results = Results(samples, {}, launched.errors, [])
+            launched.results = launched.scoring.read(results, scores) if launched.scoring else results
+        return launched.results
 
-    def repeat(self, flight: Flight, most: int, ahead: int, interrupted: Callable[[], bool]) -> list[Flight]:
-        """Runs a plain step again on its own samples, one position further each time, until one of them is a stop.
+    def repeat(
+        self, launched: LaunchedStep, most: int, ahead: int, interrupted: Callable[[], bool]
+    ) -> list[LaunchedStep]:
+        """Reruns a decode-only step on its own samples, one position further each time, until a sample ends a request.
 
         The samples of the last `ahead` runs are not waited for.
         """
-        stops, flights = [sequence.request.stop_ids for sequence in flight.step.sequences], [flight]
-        flight.batch.carried[:] = np.arange(len(stops))
-        while len(flights) <= most and not interrupted():
-            ids = self.collect(flights[-1 - ahead]).ids if len(flights) > ahead else []
+        stops, launches = [sequence.request.stop_ids for sequence in launched.step.sequences], [launched]
+        launched.batch.carried[:] = np.arange(len(stops))
+        while len(launches) <= most and not interrupted():
+            ids = self.collect(launches[-1 - ahead]).ids if len(launches) > ahead else []
             if NOT_FINITE in ids or any(map(contains, stops, ids)):
                 break
-            flights.append(self._again(flights[-1]))
-        return flights[1:]
+            launches.append(self._relaunch(launches[-1]))
+        return launches[1:]
 
-    def _again(self, flight: Flight) -> Flight:
-        backend, batch, draws = self._backends.rungs[flight.step.work.rung], flight.batch, flight.draws
+    def _relaunch(self, launched: LaunchedStep) -> LaunchedStep:
+        backend, batch, draws = self._backends.rungs[launched.step.work.rung], launched.batch, launched.draws
         assert draws
         np.add(batch.starts, 1, out=batch.starts)
         np.add(draws.keys, KEY_STEP, out=draws.keys)
-        samples = backend.sample(backend.forward(batch, flight.samples), draws)
-        return self._fetch(Flight(flight.step, batch, draws, samples, None, {}, [samples], None))
+        samples = backend.sample(backend.forward(batch, launched.samples), draws)
+        return self._copy_to_host(LaunchedStep(launched.step, batch, draws, samples, None, {}, [samples], None))
 
-    def _batch(self, step: Step, rows: Ints, tiers: Ints, previous: Flight | None) -> tuple[Batch, Tensor | None]:
-        """Also gives the samples of the previous step, if this one carries any of them over."""
+    def _batch(self, step: Step, rows: Ints, tiers: Ints, previous: LaunchedStep | None) -> tuple[Batch, Tensor | None]:
+        """Also returns the previous step's samples, if this one reads any of them on the device."""
         runs, table, top = step.runs, self._table, self._tops[step.work.rung]
         ends = runs.starts + runs.lengths
         row_ends = runs.lengths.cumsum()
@@ -128,11 +131,11 @@ class Executor:
             tokens[first : first + len(known)] = known
         carried, samples = np.full(len(tokens), -1, np.int32), None
         if previous:
-            awaiting = (table.sampled_in[runs.slots] == previous.step.number) & (ends == table.length[runs.slots])
+            awaiting = (table.sample_step[runs.slots] == previous.step.number) & (ends == table.length[runs.slots])
             if awaiting.any():
-                places = table.sampled_as[runs.slots[awaiting]]
-                places = np.array(previous.scoring.places)[places] if previous.scoring else places
-                carried[row_ends[awaiting] - 1], samples = places, previous.samples
+                indices = table.sample_index[runs.slots[awaiting]]
+                indices = np.array(previous.scoring.logit_rows)[indices] if previous.scoring else indices
+                carried[row_ends[awaiting] - 1], samples = indices, previous.samples
         if top.vocab_size < self._most_ids:  # a rung reads an id that only larger rungs have as its id 0
             tokens[tokens >= top.vocab_size] = 0
             samples = None if samples is None else samples * (samples < top.vocab_size)
@@ -150,23 +153,24 @@ class Executor:
         temperature, top_k, top_p, min_p = self._table.filters.take(slots, 1).astype(np.float32)
         return Draws(temperature, top_k.astype(np.int32), top_p, min_p, noise_keys(self._table.seed[slots], positions))
 
-    def _edit(self, logits: Tensor, outputs: list[Output], flight: Flight) -> Tensor:
-        edited, scoring = logits, flight.scoring
+    def _process_logits(self, logits: Tensor, outputs: list[Output], launched: LaunchedStep) -> Tensor:
+        processed, scoring, wanted = logits, launched.scoring, self._table.processes_logits
         for index, (sequence, _, position) in enumerate(outputs):
-            if not sequence.ended and self._table.edited[sequence.slot] and position >= sequence.prompt_length:
-                edited = logits.clone() if scoring and edited is logits else edited  # scores are the model's own
+            if not sequence.ended and wanted[sequence.slot] and position >= sequence.prompt_length:
+                processed = logits.clone() if scoring and processed is logits else processed  # scores use raw logits
+                row = scoring.logit_rows[index] if scoring else index
                 try:
-                    self._editor.edit(edited[scoring.places[index] if scoring else index], sequence, position)
-                except Exception as error:  # whatever it is, it is this request's alone
+                    self._processor.process(processed[row], sequence, position)
+                except Exception as error:  # any failure here ends only this request
                     log.warning("Sampling failed for one request: %s", type(error).__name__)
-                    flight.faults[sequence] = f"Sampling failed: {error}"
-        return edited
+                    launched.errors[sequence] = f"Sampling failed: {error}"
+        return processed
 
 
 def _outputs(step: Step) -> tuple[Ints, Ints, Ints]:
     """For each output: its run, its row in the step, and the position that it predicts."""
     runs = step.runs
-    if runs.plain:
+    if runs.decode_only:
         each = np.arange(len(runs.slots))
         return each, each, runs.starts + 1
     counts, ends = runs.scored + runs.sampled, runs.starts + runs.lengths

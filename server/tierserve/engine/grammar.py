@@ -55,7 +55,7 @@ class Constraint:
 
 
 class Grammars:
-    """Compiles grammars for one vocabulary, and remembers the latest."""
+    """Compiles grammars for one vocabulary, and caches the latest."""
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
         self._tokenizer = _index(vocabulary)
@@ -66,7 +66,7 @@ class Grammars:
         return self._compiled(grammar).copy()
 
     def compile(self, grammar: str) -> Constraint:
-        """Call it `on_deep_stack`."""
+        """Call it through `on_deep_stack`."""
         # Verbose errors would quote the text so far.
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         _check(matcher)

@@ -61,8 +61,8 @@ class Launch:
             threads=backend.setup.threads,
         )
 
-    def here(self) -> tuple[Engine, Description]:
-        """For a caller with no other process to turn to. The fallback works unless a kernel has spoilt the device."""
+    def in_this_process(self) -> tuple[Engine, Description]:
+        """For a caller that cannot start a new process. Falling back to torch fails if a kernel broke the device."""
         try:
             return self()
         except Relaunch as relaunch:

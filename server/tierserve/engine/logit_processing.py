@@ -19,19 +19,19 @@ if TYPE_CHECKING:
 FLOAT_MAX = torch.finfo(torch.float32).max
 
 
-class Editor:
+class LogitsProcessor:
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
         self._vocabulary, self._vocab_size, self._sampled_ids = vocabulary, vocab_size, vocabulary.size
         self._grammars: Grammars | None = None
         self._constraints: WeakKeyDictionary[Sequence, Constraint] = WeakKeyDictionary()
 
-    def edit(self, logits: Tensor, sequence: Sequence, position: int) -> None:
-        """Edits, in place, the logits for the token at `position`. A row that was not finite stays so."""
+    def process(self, logits: Tensor, sequence: Sequence, position: int) -> None:
+        """Changes, in place, the logits for the token at `position`. A row that was not finite stays so."""
         zero_or_nan = logits[: self._sampled_ids].amax() * 0
-        self._edit(logits, sequence, position)
+        self._apply(logits, sequence, position)
         logits[0] += zero_or_nan
 
-    def _edit(self, logits: Tensor, sequence: Sequence, position: int) -> None:
+    def _apply(self, logits: Tensor, sequence: Sequence, position: int) -> None:
         request, sampling = sequence.request, sequence.request.sampling
         if position in sequence.forced:
             logits.fill_(-torch.inf)[sequence.forced[position]] = 0
@@ -82,7 +82,7 @@ class Editor:
 
     def _start(self, grammar: str) -> "Constraint":
         if self._grammars is None:
-            from tierserve.engine.grammar import Grammars  # llguidance is needed only here
+            from tierserve.engine.grammar import Grammars  # so that the engine runs without llguidance
 
             self._grammars = Grammars(self._vocabulary, self._vocab_size)
         return self._grammars.start(grammar)

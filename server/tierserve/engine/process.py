@@ -14,7 +14,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Self
 
-from tierserve.engine.protocol import Abort, Description, Frames, Launcher, Relaunch, Submit, Update, frame
+from tierserve.engine.protocol import Abort, Decoder, Description, Launcher, Relaunch, Submit, Update, encode
 from tierserve.errors import TierserveError
 
 WATCH_INTERVAL = 0.25
@@ -36,7 +36,7 @@ class EngineProcess:
         self._start(launch)
 
     def _start(self, launch: Launcher) -> None:
-        self._link, theirs = socket.socketpair()
+        self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tierserve.engine.worker", str(theirs.fileno())],
@@ -59,7 +59,7 @@ class EngineProcess:
         """Never waits. The commands of one turn of the event loop go in one write."""
         if not self._outbox:
             asyncio.get_running_loop().call_soon(self._flush)
-        self._outbox.append(frame(command))
+        self._outbox.append(encode(command))
 
     async def messages(self, timeout: float) -> AsyncGenerator[Description | Update, None]:
         """The description, then updates. It ends only by raising: the engine failed, died or hung."""
@@ -73,12 +73,12 @@ class EngineProcess:
                 self._start(relaunch.launch)
 
     async def _messages(self, timeout: float) -> AsyncGenerator[Description | Update, None]:
-        reader, self._writer = await asyncio.open_connection(sock=self._link, limit=1 << 20)
-        frames, watchdog = Frames(), None
+        reader, self._writer = await asyncio.open_connection(sock=self._socket, limit=1 << 20)
+        decoder, watchdog = Decoder(), None
         try:
             while data := await reader.read(1 << 20):
                 self._silence = 0.0
-                for message in frames.feed(data):
+                for message in decoder.feed(data):
                     if isinstance(message, TierserveError):
                         raise message
                     if watchdog is None and isinstance(message, Update):  # a load may take any time
@@ -98,7 +98,7 @@ class EngineProcess:
         self._outbox.clear()
 
     async def _watch(self, reader: asyncio.StreamReader, timeout: float) -> None:
-        # Counts its own naps, not the clock: a machine that was suspended has not hung.
+        # Counts its sleeps instead of reading the clock, so that a suspended machine is not taken for a hang.
         while self._silence < timeout:
             await asyncio.sleep(WATCH_INTERVAL)
             self._silence += WATCH_INTERVAL

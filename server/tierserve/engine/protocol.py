@@ -13,7 +13,7 @@ from tierserve.scheduling.messages import Admission, Load, Quote, Refusal, Repor
 
 _LENGTH = struct.Struct("!Q")
 
-Verdict = list[Admission] | Refusal | Exception
+SubmitResult = list[Admission] | Refusal | Exception
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class Description:
     instruction_set: str | None = None  # of the native kernels
 
 
-class Stepper(Protocol):
+class EngineInterface(Protocol):
     """What the worker asks of an engine. The HTTP benchmark and the fault tests bring their own."""
 
     @property
@@ -44,11 +44,11 @@ class Stepper(Protocol):
     def quotes(self) -> list[Quote]: ...
 
 
-Launcher = Callable[[], tuple[Stepper, Description]]
+Launcher = Callable[[], tuple[EngineInterface, Description]]
 
 
 class Relaunch(TierserveError):
-    """A launch failed in a way that may have spoilt its process. Its second argument is one to try in a fresh one."""
+    """A launch failed in a way that may have broken its process. `launch` is what to try in a new process."""
 
     def __str__(self) -> str:
         return str(self.args[0])
@@ -73,14 +73,14 @@ class Update:
     """From the engine after each step, and a few times a second when idle, so that silence means a hang."""
 
     load: Load
-    verdicts: list[tuple[int, Verdict]] = field(default_factory=list)  # by the id of a submission's first request
+    submit_results: list[tuple[int, SubmitResult]] = field(default_factory=list)  # with the first request's id
     report: Report = field(default_factory=Report)
     quotes: list[Quote] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Tokens travel as columns: pickle would call into Python for each one, between two steps."""
         columns = list(zip(*self.report.tokens, strict=True))
-        return _rebuild, (self.load, self.verdicts, replace(self.report, tokens=[]), self.quotes, columns)
+        return _rebuild, (self.load, self.submit_results, replace(self.report, tokens=[]), self.quotes, columns)
 
 
 def _rebuild(*parts: Any) -> Update:
@@ -89,12 +89,12 @@ def _rebuild(*parts: Any) -> Update:
     return update
 
 
-def frame(message: object) -> bytes:
+def encode(message: object) -> bytes:
     payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return _LENGTH.pack(len(payload)) + payload
 
 
-class Frames:
+class Decoder:
     """Cuts a byte stream back into messages. Both ends are ours, so pickle is safe."""
 
     def __init__(self) -> None:

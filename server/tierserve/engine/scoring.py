@@ -26,9 +26,9 @@ class _Wanted(NamedTuple):
 
 
 class Scoring:
-    """Adds reads at the lower tiers to a step's outputs, and scores those that were asked for.
+    """Adds rows of logits at the lower tiers to a step's outputs, and scores the outputs that were asked for.
 
-    `reads` has them all as (output, tier), widest first, and `places` says where each output's own lies in it.
+    `reads` has all rows as (output, tier), widest first, and `logit_rows` has each output's row at its served tier.
     Only a supernet is read below its served tier, and there every lower tier is within it.
     """
 
@@ -37,16 +37,16 @@ class Scoring:
         pairs = [(index, output[1]) for index, output in enumerate(outputs)]
         for index, (sequence, tier, position) in enumerate(outputs):
             request, in_prompt = sequence.request, position < sequence.prompt_length
-            if (asked := in_prompt or sequence.scored) or index < probed:
+            if (asked := in_prompt or sequence.wants_logprobs) or index < probed:
                 tiers = range(0 if request.tier_logprobs or index < probed else tier, tier + 1)
                 target = sequence.tokens[position] if in_prompt else SAMPLE
                 top = (request.top_logprobs or 0) if asked else None
                 self._wanted.append(_Wanted(index, target, top, request.tier_logprobs, tiers))
                 pairs += [(index, lower) for lower in tiers[:-1]]
         pairs.sort(key=lambda pair: -pair[1])
-        self._place = {pair: place for place, pair in enumerate(pairs)}
+        self._rows = {pair: row for row, pair in enumerate(pairs)}
         self.reads = pairs
-        self.places = [self._place[index, output[1]] for index, output in enumerate(outputs)]
+        self.logit_rows = [self._rows[index, output[1]] for index, output in enumerate(outputs)]
 
     @classmethod
     def needed(cls, step: Step, outputs: list[Output], max_outputs: int) -> "Scoring | None":
@@ -54,7 +54,7 @@ class Scoring:
         if step.probing and outputs and (widest := outputs[0][1]):
             taken = sum(1 + tier * sequence.request.tier_logprobs for sequence, tier, _ in outputs)
             probed = sum(tier > 0 for _, tier, _ in outputs[: min(PROBED_ROWS, (max_outputs - taken) // widest)])
-        asked = not step.drafting and any(s.scored or position < s.prompt_length for s, _, position in outputs)
+        asked = not step.drafting and any(s.wants_logprobs or position < s.prompt_length for s, _, position in outputs)
         return cls(outputs, probed) if asked or probed else None
 
     def compute(self, logits: Tensor, samples: Tensor) -> list[Tensor]:
@@ -62,13 +62,13 @@ class Scoring:
         table, probed = list[tuple[int, int, int, int]](), 0
         for output, target, _, _, tiers in self._wanted:
             served_row = len(table) + len(tiers) - 1
-            table += [(self._place[output, tier], target, self.places[output], served_row) for tier in tiers]
+            table += [(self._rows[output, tier], target, self.logit_rows[output], served_row) for tier in tiers]
             probed = len(table) if output < self._probed else probed
-        places, targets, served_places, served_rows = (
+        logit_rows, targets, served_logit_rows, served_rows = (
             torch.tensor(table).to(logits.device, non_blocking=logits.is_cuda).T
         )
-        logprobs = logits[places].log_softmax(-1)
-        drawn = samples[served_places].clamp(min=0)  # NOT_FINITE is no index
+        logprobs = logits[logit_rows].log_softmax(-1)
+        drawn = samples[served_logit_rows].clamp(min=0)  # NOT_FINITE is no index
         targets = torch.where(targets == SAMPLE, drawn, targets * (targets < logits.shape[1]))
         chosen = logprobs.gather(1, targets[:, None])[:, 0]
         top = logprobs.topk(min(max(wanted.top or 0 for wanted in self._wanted), logits.shape[1]))
@@ -80,7 +80,7 @@ class Scoring:
 
         An output gets NOT_FINITE for its id if any score that it asked for is not finite.
         """
-        results = by_read._replace(ids=[by_read.ids[place] for place in self.places])
+        results = by_read._replace(ids=[by_read.ids[row] for row in self.logit_rows])
         chosen, top_ids, top_values, divergences = computed
         end = 0
         for output, _, count, by_tier, tiers in self._wanted:

@@ -1,4 +1,4 @@
-"""Takes requests in or turns them away, and says what they can expect."""
+"""Admits or refuses requests, and predicts how long they will take."""
 
 from collections import abc
 from math import inf
@@ -16,7 +16,7 @@ from tierserve.scheduling.state import State
 from tierserve.scheduling.table import Flags
 
 QUOTED_TOKENS = 32  # in the prompt and in the answer of the request that `/v1/tiers` quotes for
-AS_FAST = 1.03  # rungs whose speeds are within this factor cannot be told apart
+SAME_SPEED_FACTOR = 1.03  # rungs whose speeds are within this factor cannot be told apart
 LONGEST_RETRY = 1.0  # seconds
 # A request that is sent again meets a slightly different server, and may wait a little longer to be seen.
 RESEND_ALLOWANCE, RESEND_SECONDS = 1.05, 0.005
@@ -25,20 +25,21 @@ RESEND_ALLOWANCE, RESEND_SECONDS = 1.05, 0.005
 class Admitter:
     def __init__(self, state: State) -> None:
         self._state = state
-        self.outclassed = self.find_outclassed()
+        self.dominated = self.find_dominated()
 
-    def find_outclassed(self) -> Flags:
-        """By tier and other tier: whether the router has no use for the first where it may take the second."""
+    def find_dominated(self) -> Flags:
+        """As [tier, other tier]: whether the other is as good and as fast, so that the first is not worth taking."""
         prices, tiers = self._state.costs.prices, self._state.lineup.tiers
         speeds = np.stack([prices.step + prices.stream, prices.row], 1)  # alone, and in a full step
-        outclassed = np.zeros((len(tiers), len(tiers)), bool)
+        dominated = np.zeros((len(tiers), len(tiers)), bool)
         for low in tiers:
             for high in tiers[low.index + 1 :]:
                 if low.rung != high.rung:
-                    outclassed[low.index, high.index] = (speeds[high.index] <= speeds[low.index] * AS_FAST).all()
+                    as_fast = speeds[high.index] <= speeds[low.index] * SAME_SPEED_FACTOR
+                    dominated[low.index, high.index] = as_fast.all()
                 elif low.loss is not None and high.loss is not None:
-                    outclassed[high.index, low.index] = high.loss >= low.loss
-        return outclassed
+                    dominated[high.index, low.index] = high.loss >= low.loss
+        return dominated
 
     def tiers_for(self, request: Request) -> Flags:
         """The tiers that are within a request's bounds, can hold it, and are worth taking."""
@@ -52,10 +53,10 @@ class Admitter:
                 "shorten them, or start the server with a larger --kv-cache-mb.",
                 "max_tokens",
             )
-        return allowed & ~(self.outclassed @ allowed)
+        return allowed & ~(self.dominated @ allowed)
 
     def admit(self, group: abc.Sequence[Sequence], contended: bool, now: float) -> list[Admission] | Refusal:
-        """Gives tiers to sequences that are in the table. `contended` says whether others were there first."""
+        """Gives tiers to sequences that are in the table. `contended` says that other foreground requests are here."""
         table, first = self._state.table, group[0].request
         slots = [sequence.slot for sequence in group]
         if self._nothing_to_decide(group):
@@ -64,65 +65,66 @@ class Admitter:
             self._cover(sequence)
         router = Router(self._state, now)
         forecast = router.forecast
-        places = [forecast.place(slot) for slot in slots]
+        indices = [forecast.index_of(slot) for slot in slots]
         rejecting, background = bool(table.promised[slots[0]]), first.priority > 0
-        if background:  # it has no claim on the others' time, so it takes the tier of an idle server and stays there
-            for slot, place in zip(slots, places, strict=True):
-                table.tier[slot] = router.idle_tier(place)
+        if background:  # it may not delay the others, so it takes the tier of an idle server and stays there
+            for slot, index in zip(slots, indices, strict=True):
+                table.tier[slot] = router.idle_tier(index)
                 table.drop_budget(slot)
             router = Router(self._state, now)
-            places = [router.forecast.place(slot) for slot in slots]
-        elif rejecting and (shortfall := router.shortfall(places)) is not None:
+            indices = [router.forecast.index_of(slot) for slot in slots]
+        elif rejecting and (shortfall := router.shortfall(indices)) is not None:
             return self._refusal(group, self._needed(group, shortfall, now), now)
 
-        tiers, admissions = router.place(places), list[Admission]()
-        for sequence, place in zip(group, places, strict=True):
-            table.tier[sequence.slot] = tier = int(tiers[place])
+        tiers, admissions = router.assign(indices), list[Admission]()
+        for sequence, index in zip(group, indices, strict=True):
+            table.tier[sequence.slot] = tier = int(tiers[index])
             if not background:
-                sequence.degraded_below = router.idle_tier(place)
+                sequence.degraded_below = router.idle_tier(index)
             if not (admissions and sequence.request.sampling.choice):  # the answers to one prompt end together
-                predicted = now - first.arrival + router.finish(tiers, place)
+                predicted = now - first.arrival + router.predicted_end(tiers, index)
             admissions.append(Admission(tier, predicted))
         if background and rejecting and predicted > first.budget.total:
-            tiers[places] = first.max_tier  # which a larger budget might bring
-            needed = now - first.arrival + RESEND_SECONDS + router.finish(tiers, places[-1])
+            tiers[indices] = first.max_tier  # a larger budget might raise its tier
+            needed = now - first.arrival + RESEND_SECONDS + router.predicted_end(tiers, indices[-1])
             return self._refusal(group, needed * RESEND_ALLOWANCE, now)
-        if not (background or router.hopeless(places[0])):
-            self._note_traffic(router.forecast, places, contended, now)
+        if not (background or router.hopeless(indices[0])):
+            self._note_traffic(router.forecast, indices, contended, now)
         return admissions
 
     def quotes(self, now: float) -> list[Quote]:
         """By tier, the times to the first token and between tokens that a short request would see now."""
         table, tokens = self._state.table, QUOTED_TOKENS
         sample = Request(id=-1, prompt=[0] * tokens, max_tokens=tokens, min_tier=0, max_tier=0, arrival=now)
-        slot = Sequence.enter(sample, table, self._state.lineup).slot
+        slot = Sequence.from_request(sample, table, self._state.lineup).slot
         backlog = Backlog(self._state)
         table.free_slot(slot)
-        cases = np.where(backlog.slots == slot, np.arange(len(table.allowed))[:, None], backlog.of.tier)
-        first, last = (backlog.side_by_side(cases, backlog.of.priority[None] <= 0, steps) for steps in (1, tokens))
+        cases = np.where(backlog.slots == slot, np.arange(len(table.allowed))[:, None], backlog.reqs.tier)
+        first, last = (backlog.side_by_side(cases, backlog.reqs.priority[None] <= 0, steps) for steps in (1, tokens))
         return list(map(Quote, first.tolist(), ((last - first) / (tokens - 1)).tolist()))
 
     def _nothing_to_decide(self, group: abc.Sequence[Sequence]) -> bool:
+        """Whether all are pinned foreground requests with no budget."""
         requests = [sequence.request for sequence in group]
         return all(each.min_tier == each.max_tier and not each.budget and each.priority <= 0 for each in requests)
 
     def _admit_pinned(self, group: abc.Sequence[Sequence], now: float) -> list[Admission]:
-        """The same admissions as the router's, without working out anybody's deadlines."""
+        """Gives the admissions that the router would, without the cost of a forecast."""
         backlog, admissions, waited = Backlog(self._state), list[Admission](), now - group[0].request.arrival
         for sequence in group:
             sequence.degraded_below = tier = sequence.request.max_tier
             if not (admissions and sequence.request.sampling.choice):
-                predicted = waited + backlog.likely_end(backlog.of.tier, backlog.place(sequence.slot), now)
+                predicted = waited + backlog.likely_end(backlog.reqs.tier, backlog.index_of(sequence.slot), now)
             admissions.append(Admission(tier, predicted))
         self._state.traffic.arrived(now, inf, 0.0)
         return admissions
 
     def _cover(self, sequence: Sequence) -> None:
-        """A budget must cover all of `max_tokens` at the lowest tier. If it cannot, that tier is its best hope."""
+        """Reserves time for all of `max_tokens` at the lowest tier. If that cannot fit, keeps the request there."""
         request, table, slot = sequence.request, self._state.table, sequence.slot
         if table.open_ended[slot] and not request.unlimited and request.budget.total < inf:
             if table.promised[slot] or self._fits_when_idle(sequence, Budget(request.budget.total)):
-                table.covered[slot] = table.limit[slot]
+                table.covered_length[slot] = table.limit[slot]
             else:
                 table.allowed[table.allowed[:, slot].argmax() + 1 :, slot] = False
 
@@ -137,16 +139,16 @@ class Admitter:
         return budget.met(first, first + step * max(tokens - 1, 0), tokens)
 
     def _needed(self, group: abc.Sequence[Sequence], shortfall: float | None, now: float) -> float:
-        """The least `latency_budget_ms` for which the same test passes. It overwrites the slots' budgets."""
+        """The smallest total budget that would be admitted now. It overwrites the slots' budgets."""
         table, slots, needed = self._state.table, [sequence.slot for sequence in group], 0.0
         table.first_token[slots] = table.per_token[slots] = inf
-        table.covered[slots] = table.limit[slots] * (table.open_ended[slots] & (not group[0].request.unlimited))
+        table.covered_length[slots] = table.limit[slots] * (table.open_ended[slots] & (not group[0].request.unlimited))
         waited, cushion = now - float(table.arrival[slots[0]]), self._state.policy.cushion
         while shortfall is not None:
             needed = max(waited + RESEND_SECONDS + shortfall, needed) / (1 - cushion) * RESEND_ALLOWANCE
             table.total[slots] = needed
             router = Router(self._state, now)
-            shortfall = router.shortfall([router.forecast.place(slot) for slot in slots])
+            shortfall = router.shortfall([router.forecast.index_of(slot) for slot in slots])
         return needed
 
     def _refusal(self, group: abc.Sequence[Sequence], needed: float, now: float) -> Refusal:
@@ -154,15 +156,15 @@ class Admitter:
         tier = int(self._state.table.allowed[:, group[0].slot].argmax())
         return Refusal("budget", tier, needed, min(needed, LONGEST_RETRY) if hopeful else None)
 
-    def _note_traffic(self, forecast: Forecast, places: list[int], contended: bool, now: float) -> None:
+    def _note_traffic(self, forecast: Forecast, indices: list[int], contended: bool, now: float) -> None:
         """Only an arrival that meets another counts as load: a client that waits for each answer delays nobody."""
-        span, work = float(forecast.span[places[0]]), np.zeros(len(forecast.of.allowed))
+        span, work = float(forecast.span[indices[0]]), np.zeros(len(forecast.reqs.allowed))
         if contended and span < inf:
-            prices, of, tiers = self._state.costs.prices, forecast.of, np.arange(len(work))[:, None]
-            length = of.length[places]
-            reading = prices.reading(tiers, np.maximum(length - 1 - of.seen[:, places], 0), length)
-            writing = prices.token(tiers, length) * forecast.tokens[places]
-            allowed = forecast.of.allowed[:, places[0]]
+            prices, reqs, tiers = self._state.costs.prices, forecast.reqs, np.arange(len(work))[:, None]
+            length = reqs.length[indices]
+            reading = prices.reading(tiers, np.maximum(length - 1 - reqs.seen[:, indices], 0), length)
+            writing = prices.token(tiers, length) * forecast.tokens[indices]
+            allowed = forecast.reqs.allowed[:, indices[0]]
             nearest = np.maximum(np.maximum.accumulate(allowed * np.arange(len(allowed))), allowed.argmax())
             work = self._state.costs.slowdown * (reading[:, 0] + writing.sum(1))[nearest]
         self._state.traffic.arrived(now, span, work)

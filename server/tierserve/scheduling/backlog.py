@@ -7,34 +7,38 @@ from tierserve.scheduling.table import Flags, Floats, Ints
 
 
 class Backlog:
-    """A request goes by its place in `slots`. Methods take tiers as [case, request]."""
+    """A request is identified by its index in `slots`, and `reqs` has the table's columns in that order.
+
+    A *case* assigns a tier to every request. Methods take tiers as [case, request], to price several cases at once.
+    """
 
     def __init__(self, state: State) -> None:
         self.state = state
         self.slots: Ints = state.table.unfinished()
-        self.of = state.table.select(self.slots)
-        self.tokens: Ints = state.traffic.tokens_left(self.of)  # that each has yet to write
+        self.reqs = state.table.select(self.slots)
+        self.tokens: Ints = state.traffic.tokens_left(self.reqs)  # that each has yet to write
 
-    def place(self, slot: int) -> int:
+    def index_of(self, slot: int) -> int:
         return int((self.slots == slot).argmax())
 
     def costs(self, tiers: Ints) -> tuple[Floats, Floats, Floats]:
-        """What it takes to read the tokens that a tier has not seen, and the saving on that in a step of its own.
+        """Three times for each request: reading, saving and token.
 
-        The third is what each further token adds to a step.
+        *Reading* is the prefill of the tokens that its tier has not seen, in a full step. *Saving* is how much less
+        that takes in a step of its own. *Token* is what each further token adds to a step.
         """
-        of, slowdown, prices = self.of, self.state.costs.slowdown, self.state.costs.prices
-        seen = of.seen.take(tiers * len(of.tier) + np.arange(len(of.tier)))
-        known = np.maximum(seen, of.computed * self.state.keeps_kv.take(of.tier * len(of.seen) + tiers))
-        unread = np.maximum(of.length - 1 - known, 0)
-        reading, saving = prices.reading(tiers, unread, of.length), prices.saving(tiers, unread)
-        return slowdown * reading, slowdown * saving, slowdown * prices.token(tiers, of.length + self.tokens / 2)
+        reqs, slowdown, prices = self.reqs, self.state.costs.slowdown, self.state.costs.prices
+        seen = reqs.seen.take(tiers * len(reqs.tier) + np.arange(len(reqs.tier)))
+        known = np.maximum(seen, reqs.computed * self.state.keeps_kv.take(reqs.tier * len(reqs.seen) + tiers))
+        unread = np.maximum(reqs.length - 1 - known, 0)
+        reading, saving = prices.reading(tiers, unread, reqs.length), prices.saving(tiers, unread)
+        return slowdown * reading, slowdown * saving, slowdown * prices.token(tiers, reqs.length + self.tokens / 2)
 
     def side_by_side(self, tiers: Ints, counted: Flags, steps: int | Ints) -> Floats:
         """By case, the time in which its `counted` requests all read their prompts and take that many steps."""
         reading, saving, token = self.costs(tiers)
         tokens = np.minimum(self.tokens, steps) * counted
-        demand = tokens[:, None] * (tiers[:, None] == np.arange(len(self.of.allowed))[:, None])
+        demand = tokens[:, None] * (tiers[:, None] == np.arange(len(self.reqs.allowed))[:, None])
         passes = demand.max(-1, keepdims=True)
         if (shares := self._shares(tiers)) is not None:
             passes = np.maximum(passes, (demand * shares[:, None]).sum(-1, keepdims=True))
@@ -42,15 +46,15 @@ class Backlog:
         seconds += self._weights(passes)[:, 0]
         return seconds
 
-    def likely_end(self, tiers: Ints, place: int, now: float) -> float:
+    def likely_end(self, tiers: Ints, index: int, now: float) -> float:
         """In how many seconds a request ends if it runs beside all that are as urgent as it is."""
-        beside = self.of.priority <= max(self.of.priority[place], 0)
-        seconds = float(self.side_by_side(tiers[None], beside[None], int(self.tokens[place]))[0])
+        beside = self.reqs.priority <= max(self.reqs.priority[index], 0)
+        seconds = float(self.side_by_side(tiers[None], beside[None], int(self.tokens[index]))[0])
         # About half of what arrives meanwhile goes before it.
         return seconds * (1 + min(float(self.state.traffic.load(now)[0]), 1) / 2)
 
     def _weights(self, passes: Floats) -> Floats:
-        """The time to read the weights, from the steps that each tier takes, as [case, tier, claim]."""
+        """The time spent reading weights. `passes` counts each tier's steps, as [case, tier, claim]."""
         costs = self.state.costs
         seconds: Floats = costs.prices.stall + costs.prices.own @ passes
         if costs.prices.shared[0]:
@@ -60,8 +64,8 @@ class Backlog:
         return costs.slowdown * seconds
 
     def _shares(self, tiers: Ints) -> Floats | None:
-        """Each request's share of the KV pool or of the places, whichever is more. None if all fit at once."""
-        state, tokens = self.state, (self.of.length + self.tokens)[: tiers.shape[1]]
+        """Each request's share of the KV pool or of `max_running`, whichever is more. None if all fit at once."""
+        state, tokens = self.state, (self.reqs.length + self.tokens)[: tiers.shape[1]]
         if len(tokens) <= state.max_running and tokens.sum() <= state.cache.least_capacity:
             return None
         shares: Floats = np.maximum(tokens / state.cache.capacities[tiers], 1 / state.max_running)

@@ -18,6 +18,6 @@ class Budget:
         return min(self.total, self.first_token, self.per_token) < inf
 
     def met(self, to_first: float, to_last: float, tokens: int) -> bool:
-        """Judges an answer by the times from its arrival to its first and last tokens."""
+        """Whether an answer kept the budget, given the times from its arrival to its first and last tokens."""
         pace = (to_last - to_first) / max(tokens - 1, 1)
         return to_last <= self.total and to_first <= self.first_token and pace <= self.per_token

@@ -78,7 +78,7 @@ class CostFit:
         return total
 
     def calibrate(self, samples: Sequence[Sample]) -> None:
-        self._units *= np.median([seconds / self.seconds(work) for work, seconds in samples])  # a GPU is far off them
+        self._units *= np.median([seconds / self.seconds(work) for work, seconds in samples])  # they are a small CPU's
         self._anchor += CALIBRATION_WEIGHT * self._equations(samples)
         self._adopt(_non_negative_fit(self._anchor))
 

@@ -13,12 +13,12 @@ from tierserve.scheduling.table import Floats, Ints
 SPEED_MEMORY = 0.7  # seconds of steps over which the speed is averaged
 TREND_MEMORY = 15.0  # the same, for the speed that the fits leave out; a short one would hide their own errors
 IDLE_MEMORY = 5.0  # seconds without steps in which a slowdown is forgotten, or refusals would last for ever
-FIRST_SWING = 0.03  # until swings have been measured
+INITIAL_SWING = 0.03  # until swings have been measured
 REFIT_EVERY = 32  # steps of a rung...
-REFIT_SECONDS = 0.2  # ...or as many times that as take this long, since a refit takes a millisecond
+REFIT_SECONDS = 0.2  # ...repeated until they have taken this long, since a refit takes a millisecond
 OUTLIER = 4.0  # one stalled step counts as no more than this many times its forecast...
 STALL = 0.05  # ...and this many seconds, which is longer than another process's time slice
-USUAL_BATCH = 32  # streams, between one and which a step's cost is taken to be a straight line
+USUAL_BATCH = 32  # a step's cost is taken to be linear from one stream up to this many
 
 
 @dataclass(slots=True)
@@ -36,7 +36,8 @@ class _Ratio:
 class Prices:
     """The fits in the linear form that forecasts add up: seconds by tier, before the machine's slowdown.
 
-    A step pays `own` for each tier in it, and `shared` for each tier at or below its widest.
+    A step pays `own` for each tier in it, and `shared` for each tier at or below its widest. A decoding request adds
+    `stream`, and `context` for each token that it has. A prompt row adds `row`, and `pair` for each that it attends to.
     """
 
     def __init__(self, lineup: Lineup, fits: Sequence[CostFit]) -> None:
@@ -62,7 +63,7 @@ class Prices:
             slope = (curve[-1] - curve[1]) / (len(curve) - 2)
             self.row[index] = max(fit.per_row + trunk * slope, 1e-9)  # a fit may find rows free
             self._saving[index] = trunk * (slope * np.arange(len(curve) - 1) - (curve[1:] - curve[1]))
-        self.stall = max(fit.per_stall for fit in fits)  # once, until a device's steps overlap
+        self.stall = max(fit.per_stall for fit in fits)  # paid once, since the steps after the first overlap
         self.step = self.own + self.shared.cumsum()  # of a step with that tier alone in it
 
     def token(self, tiers: Ints, context: Ints | Floats) -> Floats:
@@ -86,7 +87,7 @@ class StepCosts:
         self._lineup = lineup
         self.fits = [CostFit(footprint, max_rows) for footprint in footprints]
         self.prices = Prices(lineup, self.fits)
-        self.swing = FIRST_SWING  # how far the speed has lately been from its trend, as a share
+        self.swing = INITIAL_SWING  # how far the speed has lately been from its trend, as a share
         self._levels = np.array([tier.level for tier in lineup.tiers])
         self._kv_values = np.array([footprints[tier.rung].kv_values[tier.level] for tier in lineup.tiers], float)
         self._samples: list[list[Sample]] = [[] for _ in footprints]
@@ -114,9 +115,9 @@ class StepCosts:
     def calibrate(self, samples: Sequence[Sample]) -> None:
         for rung, fit in enumerate(self.fits):
             fit.calibrate([sample for sample in samples if sample[0].rung == rung])
-            self._samples[rung].clear()  # these steps were judged by the units alone
+            self._samples[rung].clear()  # they were measured against the uncalibrated fit
         self._speed.value = self._trend.value = 1.0
-        self.prices, self.swing = Prices(self._lineup, self.fits), FIRST_SWING
+        self.prices, self.swing = Prices(self._lineup, self.fits), INITIAL_SWING
 
     def observe(self, work: Work, seconds: float, now: float) -> None:
         expected = self.fits[work.rung].seconds(work)
@@ -131,7 +132,7 @@ class StepCosts:
         if len(samples) % REFIT_EVERY == 0 and sum(seconds for _, seconds in samples) > REFIT_SECONDS:
             self._refit(self.fits[work.rung], samples)
 
-    def rest(self, now: float) -> None:
+    def note_idle(self, now: float) -> None:
         """Notes that no step has run since the last one observed."""
         for ratio in (self._speed, self._trend):
             if ratio.value > 1:
@@ -144,4 +145,4 @@ class StepCosts:
         fit.refit(samples)
         samples.clear()
         self.prices = Prices(self._lineup, self.fits)
-        self._speed.value *= before / sum(map(fit.seconds, latest))  # what the fit took over must not count twice
+        self._speed.value *= before / sum(map(fit.seconds, latest))  # the fit now includes part of the slowdown

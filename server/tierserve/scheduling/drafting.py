@@ -1,4 +1,4 @@
-"""Decides when tokens are drafted, by whom, and how many.
+"""Speculative decoding: decides when tokens are drafted, by which drafter, and how many.
 
 A lower tier drafts in steps of its own, or drafts are looked up in the request's own text. The next ordinary step reads
 a sequence's drafts as one run, and keeps each that equals the sample that the served tier draws there.
@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tierserve.scheduling.lookup import Lookup
+from tierserve.scheduling.lookup import NgramLookup
 from tierserve.scheduling.queues import Queues
 from tierserve.scheduling.sequence import Sequence
 from tierserve.scheduling.state import State
@@ -24,8 +24,8 @@ MAX_DRAFTS = 9
 MAX_SEQUENCES = 16  # past this a step is bound by arithmetic, and drafts only add to it
 WORTHWHILE_GAIN = 1.05
 MEMORY = 48  # drafts over which acceptance is averaged; prose and code differ, so it is short
-PRIOR, PRIOR_WEIGHT = 0.7, 3.0  # a hopeful start, since a drafter must be tried to be measured
-PAUSE = 16  # steps after which lower tiers that were a loss are weighed again
+PRIOR, PRIOR_WEIGHT = 0.7, 3.0  # optimistic, since a drafter must be tried to be measured
+PAUSE = 16  # steps before lower tiers that did not pay as drafters are considered again
 
 
 @dataclass(slots=True)
@@ -43,7 +43,7 @@ class Acceptance:
 
 
 class _Offer(NamedTuple):
-    gain: float  # in tokens a second, over plain steps
+    gain: float  # tokens a second, as a multiple of those without drafts
     risk: float  # seconds lost if no draft is kept
     depth: int
     drafter: int | None  # a tier, or None for lookups
@@ -57,14 +57,14 @@ class Drafter:
         self.acceptance = defaultdict[tuple[int, int], Acceptance](Acceptance)
         self.wants_to_draft = False  # and so needs each step's tokens before the next is planned
         self.overlapping = False  # steps are launched ahead, unless there is drafting
-        self._lookup = Lookup()
+        self._lookup = NgramLookup()
         self._tier = self._depth = self._pause = 0
 
-    def checked(self, sequence: Sequence, tier: int, accepted: int, rejected: bool) -> None:
+    def note_checked(self, sequence: Sequence, tier: int, accepted: int, rejected: bool) -> None:
         self.acceptance[tier, sequence.drafter].note(accepted, accepted + rejected, accepted + rejected)
 
     def draft(self, slots: Ints, known: bool, slack: Callable[[], float]) -> Runs | None:
-        """Given the answers of the coming step, gives a drafting step to run first, or adds lookups, or does nothing.
+        """For the slots of the next step: returns a drafting step to run first, or appends lookups, or does nothing.
 
         `known` says whether all their tokens have been read back.
         """
@@ -77,14 +77,14 @@ class Drafter:
             self._pause = max(self._pause - 1, 0)
             if (self._pause or len(self._state.lineup.tiers) == 1) and not any(drafts for _, drafts in found):
                 return None
-        of = self._state.table.select(slots)
+        reqs = self._state.table.select(slots)
         # The most drafts for each: its last token needs none, and a step has only so many rows and outputs.
-        reads = int((1 + of.all_tiers * of.tier).sum())
-        room = np.minimum(of.limit - 1, of.horizon) - of.length
-        most = np.minimum(room, min(self._most_checked // reads - 1, MAX_DRAFTS)) * ~of.stepwise
+        reads = int((1 + reqs.tier_logprobs * reqs.tier).sum())
+        room = np.minimum(reqs.limit - 1, reqs.horizon) - reqs.length
+        most = np.minimum(room, min(self._most_checked // reads - 1, MAX_DRAFTS)) * ~reqs.no_drafts
         if not begun:
             found = [(matched, drafts[: max(count, 0)]) for (matched, drafts), count in zip(found, most, strict=True)]
-            offers = [*self._by_lookup(of, found), *self._by_tiers(of, most)]
+            offers = [*self._by_lookup(reqs, found), *self._by_tiers(reqs, most)]
             offer = self._best(offers, slack)
             self.wants_to_draft, self._depth = offer is not None, 0
             if offer is None or not known:
@@ -96,9 +96,9 @@ class Drafter:
                 return None
             self._tier, self._depth = offer.drafter, offer.depth
         self.wants_to_draft = True
-        if of.drafted.max() >= self._depth or not known:
+        if reqs.drafted.max() >= self._depth or not known:
             return None
-        able = ((of.tier > self._tier) & (of.drafted < most)).nonzero()[0]
+        able = ((reqs.tier > self._tier) & (reqs.drafted < most)).nonzero()[0]
         return self._runs([sequences[index] for index in able])
 
     def _best(self, offers: list[_Offer], slack: Callable[[], float]) -> _Offer | None:
@@ -106,43 +106,43 @@ class Drafter:
         by_tiers = [offer.gain for offer in offers if offer.drafter is not None]
         if by_tiers and max(by_tiers) <= least:
             self._pause = PAUSE
-            for acceptance in self.acceptance.values():  # old failures fade, so that it is tried again some day
+            for acceptance in self.acceptance.values():  # old failures fade, so that drafting is tried again
                 acceptance.note(0, 0, forgotten=1)
         offers = [offer for offer in offers if offer.gain > least]
         spare = slack() if offers else 0.0
         return max((offer for offer in offers if offer.risk <= spare), default=None, key=lambda offer: offer.gain)
 
-    def _by_lookup(self, of: Columns, found: list[tuple[int, list[int]]]) -> abc.Iterator[_Offer]:
+    def _by_lookup(self, reqs: Columns, found: list[tuple[int, list[int]]]) -> abc.Iterator[_Offer]:
         counts = np.array([len(drafts) for _, drafts in found])
         if counts.any():
-            rates = [self.acceptance[tier, -matched].rate for tier, (matched, _) in zip(of.tier, found, strict=True)]
-            yield from self._offers(of, counts, np.array(rates), None, 0.0, 0.0)
+            rates = [self.acceptance[tier, -matched].rate for tier, (matched, _) in zip(reqs.tier, found, strict=True)]
+            yield from self._offers(reqs, counts, np.array(rates), None, 0.0, 0.0)
 
-    def _by_tiers(self, of: Columns, most: Ints) -> abc.Iterator[_Offer]:
+    def _by_tiers(self, reqs: Columns, most: Ints) -> abc.Iterator[_Offer]:
         costs = self._state.costs
-        for drafter in range(0 if self._pause else of.tier.max()):
-            counts = most * (of.tier > drafter)
+        for drafter in range(0 if self._pause else reqs.tier.max()):
+            counts = most * (reqs.tier > drafter)
             if len(able := counts.nonzero()[0]):
                 tiers, ones = np.full(len(able), drafter), np.ones(len(able), int)
-                work = costs.work(tiers, of.computed[able], ones, ones)
+                work = costs.work(tiers, reqs.computed[able], ones, ones)
                 work.stalled = True
-                unread = np.maximum(of.computed - of.seen[drafter], 0) * ~self._state.keeps_kv[of.tier, drafter]
-                reading = costs.slowdown * float(costs.prices.reading(tiers, unread[able], of.length[able]).sum())
-                rates = np.array([self.acceptance[tier, drafter].rate for tier in of.tier])
-                yield from self._offers(of, counts, rates, drafter, costs.seconds(work), reading)
+                unread = np.maximum(reqs.computed - reqs.seen[drafter], 0) * ~self._state.keeps_kv[reqs.tier, drafter]
+                reading = costs.slowdown * float(costs.prices.reading(tiers, unread[able], reqs.length[able]).sum())
+                rates = np.array([self.acceptance[tier, drafter].rate for tier in reqs.tier])
+                yield from self._offers(reqs, counts, rates, drafter, costs.seconds(work), reading)
 
     def _offers(
-        self, of: Columns, counts: Ints, rates: Floats, drafter: int | None, each: float, reading: float
+        self, reqs: Columns, counts: Ints, rates: Floats, drafter: int | None, each: float, reading: float
     ) -> abc.Iterator[_Offer]:
-        """An offer for each depth, until more drafts stop paying. A draft takes `each`, after `reading` once."""
+        """An offer for each depth, while more drafts pay. A draft takes `each` seconds, after `reading` once."""
         if self.overlapping and self._mode == "auto" and not counts.all():
-            return  # the others would wait for the host and gain nothing
+            return  # drafting stops the overlap of steps, which slows the requests that get no drafts
         costs, ones = self._state.costs, np.ones(len(counts), int)
-        plain, best = costs.seconds(costs.work(of.tier, of.computed, ones, ones)), 0.0
-        left = float(self._state.traffic.tokens_left(of).sum())
+        plain, best = costs.seconds(costs.work(reqs.tier, reqs.computed, ones, ones)), 0.0
+        left = float(self._state.traffic.tokens_left(reqs).sum())
         for depth in range(1, int(counts.max()) + 1):
             rows = 1 + np.minimum(counts, depth)
-            work = costs.work(of.tier, of.computed, rows, rows)
+            work = costs.work(reqs.tier, reqs.computed, rows, rows)
             work.stalled = True
             cycle = depth * each + costs.seconds(work)
             tokens = float(((1 - rates**rows) / (1 - rates)).sum())
@@ -152,7 +152,7 @@ class Drafter:
             yield _Offer(best := gain, cycle + reading - plain, depth, drafter)
 
     def _runs(self, sequences: list[Sequence]) -> Runs | None:
-        """The drafter reads what it has not seen, and then samples."""
+        """A drafting step: the drafter computes the tokens that it has no KV for, and samples one draft."""
         table, tier, free = self._state.table, self._tier, self._max_rows
         runs = []
         for sequence in sequences:

@@ -1,4 +1,4 @@
-"""Who holds which frames of the KV pool, and which prefixes are kept for later. No tensor is touched here.
+"""The block manager and prefix cache: which sequence holds which frames of the KV pool. No tensor is touched here.
 
 A strip is one block's pages for one group of heads. Group k is the heads that tier k adds to the tiers within it, and a
 tier holds its own group and theirs. So in a supernet moving down frees strips, and a cached prefix serves every tier at
@@ -77,12 +77,12 @@ class KVCache:
         self.least_capacity = int(self.capacities.min())
         heads, longest = max(tier.kv_heads for tier in lineup.tiers), min(lineup.seq_len, int(self.capacities.max()))
         self._table = np.zeros((leases, heads, blocks_for(longest)), np.int32)
-        self._writes = np.zeros(leases, np.int64)  # to each row of the table
+        self._writes = np.zeros(leases, np.int64)  # how often each row of the table has changed
         self._free_rows = list(reversed(range(leases)))
         self._free = list(reversed(range(layout.frames)))  # a stack, so that a quiet server touches little memory
         self._cached: dict[Key, Strip] = {}
         self._unheld: OrderedDict[Key, Strip] = OrderedDict()  # in the order of eviction
-        # With several rungs: the tier that last took each frame, and the frames that have since changed hands.
+        # With several rungs: the tier that last took each frame, and the frames that have passed to another tier.
         self._owners: list[int] | None = [-1] * layout.frames if len(layout.pagings) > 1 else None
         self._stale = list[int]()
 
@@ -158,7 +158,7 @@ class KVCache:
         return True
 
     def publish(self, lease: Lease, prefix: Prefix, blocks: int) -> None:
-        """Offers full blocks to others. Where the cache has a twin already, the lease takes that one."""
+        """Adds full blocks to the prefix cache. If it has an equal block already, the lease switches to that one."""
         for block in range(lease.published // PAGE_TOKENS, blocks):
             for group, held in lease.strips.items():
                 key = prefix.digests[block + 1], group
@@ -172,7 +172,7 @@ class KVCache:
         lease.published = blocks * PAGE_TOKENS
 
     def narrow(self, lease: Lease, tier: int) -> None:
-        """Lets go of the groups above `tier`: shells before cores, and ends before starts, as they will be evicted."""
+        """Releases the groups above `tier` in the order of eviction: higher groups first, and later blocks first."""
         lease.tier = tier
         for group in sorted(lease.strips, reverse=True):
             if group > tier:

@@ -1,13 +1,13 @@
-"""Drafts with no second model: where a text repeats its last few tokens, what followed then may follow again."""
+"""N-gram drafting: finds the last few tokens earlier in the text, and proposes what followed them there."""
 
 from weakref import WeakKeyDictionary
 
 from tierserve.scheduling.sequence import Sequence
 
-SHORTEST_MATCH, LONGEST_MATCH = 2, 6  # tokens; beyond the longest, a match is no surer
+SHORTEST_MATCH, LONGEST_MATCH = 2, 6  # tokens; a longer match predicts no better
 
 
-class Lookup:
+class NgramLookup:
     def __init__(self) -> None:
         # Each sequence's tokens as characters, which `str.rfind` searches far faster than Python could.
         self._texts: WeakKeyDictionary[Sequence, str] = WeakKeyDictionary()
@@ -21,5 +21,5 @@ class Lookup:
             if (start := text.rfind(text[-length:], 0, len(text) - 1)) < 0:
                 break
             matched, after = length, start + length
-        # What follows may run into the present, and then the text is taken to loop.
+        # If the continuation reaches the end of the text, it is repeated, as the text is probably looping.
         return matched, (tokens[after : after + most] * most)[:most] if matched else []

@@ -44,7 +44,7 @@ class Thinking:
     opening_ids: list[int]
     closing_ids: list[int]  # what the engine writes to close it
     gap_ids: list[int]  # the white space between the closing marker and the answer
-    hurry_ids: list[int] = field(default_factory=list)  # words that it writes first when it closes for a deadline
+    out_of_time_ids: list[int] = field(default_factory=list)  # written before `closing_ids` at a deadline
     max_tokens: int | None = None
 
 

@@ -1,4 +1,4 @@
-"""Records what each step gave the requests, and the one ending that each gets."""
+"""Records each step's results in the sequences and the `Report`, and ends every request exactly once."""
 
 from collections.abc import Iterable
 from itertools import compress, count
@@ -14,12 +14,12 @@ from tierserve.scheduling.state import State
 from tierserve.scheduling.step import Results, Step
 
 
-class Outputs:
+class OutputRecorder:
     def __init__(self, state: State, queues: Queues, drafter: Drafter) -> None:
         self._state, self._table, self._queues, self._drafter = state, state.table, queues, drafter
         self.sequences: dict[int, Sequence] = {}  # by the request's id
         self.truncating: set[Sequence] = set()
-        self.foreground = 0
+        self.foreground = 0  # how many of them have a priority of 0 or below
         self.recorded = 0  # the number of the last step whose results are in
         self.report = Report()
 
@@ -50,22 +50,22 @@ class Outputs:
             self.report.endings.append(Ending(request.id, reason, tier, message, not_finite))
 
     def launched(self, step: Step, now: float) -> bool:
-        """Advances the sequences before their samples are known. Says if another step can be planned so."""
-        table, (slots, tiers, starts, lengths, scored, sampled, _, plain) = self._table, step.runs
+        """Advances the sequences before their samples are known. Returns whether the next step may overlap this."""
+        table, (slots, tiers, starts, lengths, scored, sampled, _, decode_only) = self._table, step.runs
         table.advanced_at[slots] = now
         if step.drafting:
             table.seen[tiers, slots] = (starts + lengths) * ~self._state.keeps_kv[table.tier[slots], tiers]
             return False
-        if plain:
+        if decode_only:
             table.computed[slots], writers, outputs = starts + 1, slots, np.arange(len(slots))
         else:
             table.computed[slots] = starts + lengths * (sampled <= 1)  # how many drafts will stand is not known
             writers, outputs = slots[sampled == 1], ((scored + sampled).cumsum() - 1)[sampled == 1]
             table.first_token_at[writers[table.length[writers] == table.prompt[writers]]] = now
         table.length[writers] += 1
-        table.sampled_in[writers], table.sampled_as[writers] = step.number, outputs
-        awaited = not plain and (scored.any() or sampled.max() > 1)
-        return not (awaited or self._drafter.wants_to_draft or np.count_nonzero(table.careful[slots]))
+        table.sample_step[writers], table.sample_index[writers] = step.number, outputs
+        awaited = not decode_only and (scored.any() or sampled.max() > 1)
+        return not (awaited or self._drafter.wants_to_draft or np.count_nonzero(table.no_overlap[slots]))
 
     def record(self, step: Step, results: Results, now: float) -> None:
         runs, report = step.runs, self.report
@@ -73,15 +73,16 @@ class Outputs:
         report.steps += 1
         report.mixed_steps += bool(runs.tiers[0] != runs.tiers[-1])
         report.divergences += results.divergences
-        for sequence, message in results.faults.items():
+        for sequence, message in results.errors.items():
             self.end(sequence, "error", message)
         if step.drafting:
             self._add_drafts(step, results)
-        elif runs.plain:
+        elif runs.decode_only:
             self._emit(zip(step.sequences, runs.tiers.tolist(), count()), results)
         else:
             self._record_mixed(step, results, now)
-        # A repeated step knows only its first run, so a block that it fills is found when the next one opens.
+        # Publishes the blocks that filled. Repeats carry the positions of the step that they repeat, so a block that
+        # they fill is published by the next step, which starts on its boundary.
         ends = runs.starts + runs.lengths
         for run in (ends // PAGE_TOKENS > (runs.starts - 1) // PAGE_TOKENS).nonzero()[0].tolist():
             sequence = step.sequences[run]
@@ -99,24 +100,24 @@ class Outputs:
                 self._table.drafted[sequence.slot] += 1
 
     def _record_mixed(self, step: Step, results: Results, now: float) -> None:
-        """Few runs read a prompt or check drafts, so those are picked out."""
+        """For a step in which some runs read a prompt or check drafts. Only those few are handled one by one."""
         runs = step.runs
         tiers, firsts = runs.tiers.tolist(), ((runs.scored + runs.sampled).cumsum() - runs.sampled).tolist()
         for run in ((runs.starts < self._table.prompt[runs.slots]) | (runs.sampled > 1)).nonzero()[0].tolist():
             sequence, first, scored = step.sequences[run], firsts[run], int(runs.scored[run])
             if scored and min(results.ids[first - scored : first]) < 0:
                 self._fail_not_finite(sequence, tiers[run])
-            if not (sequence.ended or sequence.announced):
+            if not (sequence.ended or sequence.prefill_sent):
                 sequence.prompt_scores += [results.scores[index] for index in range(first - scored, first)]
-                self._table.unscored[sequence.slot] += scored
+                self._table.score_from[sequence.slot] += scored
                 if runs.starts[run] + runs.lengths[run] >= sequence.prompt_length:
-                    self._announce(sequence, tiers[run], now)
+                    self._send_prefill(sequence, tiers[run], now)
             if runs.sampled[run] > 1 and not sequence.ended:
                 self._check_drafts(sequence, tiers[run], results, first)
         self._emit(compress(zip(step.sequences, tiers, firsts, strict=True), (runs.sampled == 1).tolist()), results)
 
-    def _announce(self, sequence: Sequence, tier: int, now: float) -> None:
-        sequence.announced, self._table.first_token_at[sequence.slot] = True, now
+    def _send_prefill(self, sequence: Sequence, tier: int, now: float) -> None:
+        sequence.prefill_sent, self._table.first_token_at[sequence.slot] = True, now
         self.report.prefills.append(
             Prefill(sequence.request.id, tier, sequence.reused, sequence.started_at, sequence.prompt_scores)
         )
@@ -124,7 +125,7 @@ class Outputs:
             self.end(sequence, "length", tier=tier)
 
     def _emit(self, outputs: Iterable[tuple[Sequence, int, int]], results: Results) -> None:
-        """Takes each sequence with its tier and its output. This loop is most of what a full step costs."""
+        """Appends and reports the token of each (sequence, tier, output). This is most of a full step's Python."""
         ids, score, report = results.ids, results.scores.get, self.report.tokens.append
         new = tuple.__new__  # a third of the cost of calling Token
         for sequence, tier, output in outputs:
@@ -166,5 +167,5 @@ class Outputs:
                 break
         if not sequence.ended:
             self._queues.discard_drafts(sequence)
-        self._drafter.checked(sequence, tier, accepted, rejected=draft is not None and not agreed)
+        self._drafter.note_checked(sequence, tier, accepted, rejected=draft is not None and not agreed)
         self.report.drafts.append((tier, len(drafts), accepted))

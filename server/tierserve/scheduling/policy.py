@@ -9,9 +9,9 @@ class Policy:
     cushion: float = 0.03
     # The margin on a forecast, in multiples of the machine's recent swings in speed.
     safety: float = 3.0
-    # A tier is entered with this much more room than it takes to stay, so that noise moves nobody.
+    # Moving up to a tier takes this much more room than staying on it, so that noise causes no moves.
     hysteresis: float = 0.1
-    # The most changes of tier that one answer sees in a busy spell.
+    # The most changes of tier for one answer. The count starts again after `patience` seconds without one.
     moves: int = 4
     # An answer's tokens fall due this many shared steps apart, which leaves time to read prompts in between.
     pace: float = 1.5
@@ -21,9 +21,9 @@ class Policy:
     memory: int = 128
     # An answer of unknown length is planned to be as long as this share of the recent ones.
     length_quantile: float = 0.8
-    # The share of the server's time that goes to whoever has sat out longest, so that nobody starves.
+    # The share of the server's time that goes to the request that has waited longest for a step, against starvation.
     turn_share: float = 0.03
     # How often tiers are reviewed in the span of the tightest recent budget.
     reviews: int = 32
-    # Seconds that make a long time: past traffic and moves are forgotten, and a request with no budget grows urgent.
+    # Seconds after which past traffic and moves are forgotten. A request with no budget ranks as if this were its own.
     patience: float = 30.0

@@ -1,4 +1,4 @@
-"""Which sequences hold a place and pages, and which wait for them."""
+"""The running and waiting queues: starting sequences, preempting them, and moving their pages between tiers."""
 
 from bisect import insort
 from operator import attrgetter
@@ -45,13 +45,16 @@ class Queues:
             return 0
         table, slot = self._table, sequence.slot
         # A position that needs logits must be computed.
-        unscored = int(table.unscored[slot])
-        reusable = unscored if unscored < sequence.prompt_length - 1 else int(table.length[slot]) - 1
+        score_from = int(table.score_from[slot])
+        reusable = score_from if score_from < sequence.prompt_length - 1 else int(table.length[slot]) - 1
         sequence.prefix.extend(sequence.tokens, reusable // PAGE_TOKENS)
         return self._cache.cached_tokens(sequence.prefix, tier, reusable)
 
     def start_waiting(self, now: float) -> None:
-        """Starts what there is room for. Only a live budget starts before its prompt's turn is near."""
+        """Starts the waiting sequences that there is room for.
+
+        A new one with no deadline also waits while a whole step of prompt tokens is still unread ahead of it.
+        """
         if not self.waiting:
             return
         table = self._table
@@ -61,7 +64,7 @@ class Queues:
         live = ((table.total < float("inf")) | (table.first_token < float("inf"))).tolist()
         backlogged = False
         for sequence in self.waiting[:]:
-            if not (live[sequence.slot] or sequence.announced):
+            if not (live[sequence.slot] or sequence.prefill_sent):
                 ahead = (s.prompt_length - table.computed[s.slot] for s in reading if s.rank[0] <= sequence.rank[0])
                 if backlogged := backlogged or sum(ahead) >= self._prompt_backlog:
                     continue
@@ -73,7 +76,7 @@ class Queues:
             readers.setdefault(sequence.prefix.digests[-1], sequence)
 
     def restart_past_horizon(self) -> None:
-        """Such a sequence rotates otherwise from its first position on, so no tier has seen any of it."""
+        """Past its horizon a sequence uses other rotary angles at every position, so all of its KV is recomputed."""
         table = self._table
         for slot in ((table.horizon < table.length) & (table.length < table.limit)).nonzero()[0].tolist():
             sequence = self.by_slot[slot]
@@ -83,7 +86,7 @@ class Queues:
             sequence.prefix, table.seen[:, slot] = Prefix.salted(sequence.request.cache_salt, horizon), 0
 
     def make_room(self, sequence: Sequence, tokens: int) -> bool:
-        """Grows a running sequence's lease, and says whether that cost nobody any pages."""
+        """Grows a running sequence's lease. False if it had to preempt a sequence or drop a drafter's pages."""
         harmless = True
         while sequence.lease and not self._cache.grow(sequence.lease, tokens):
             harmless = False
@@ -94,7 +97,7 @@ class Queues:
         return harmless
 
     def move(self, sequence: Sequence, tier: int) -> None:
-        """What a move costs follows from the relation between the two tiers."""
+        """Changes a sequence's tier, and keeps as much of its KV as the relation between the two tiers allows."""
         table, slot, lease = self._table, sequence.slot, sequence.lease
         relation = self._state.lineup.relations[table.tier[slot]][tier]
         self.discard_drafts(sequence)
@@ -176,7 +179,7 @@ class Queues:
         table.seen[lease.tier, slot] = 0
 
     def _worth_preempting(self, sequence: Sequence) -> bool:
-        """Not if the pages of all who rank after it would still be too few."""
+        """Whether preempting every sequence that ranks after this one would free enough pages for it."""
         table, frames = self._table, self._cache.block_frames
         behind = sum(
             s.lease.capacity * frames[s.lease.tier] for s in self.running if s.lease and s.rank > sequence.rank

@@ -25,9 +25,10 @@ class State:
 
     @cached_property
     def keeps_kv(self) -> Flags:
-        """By the tier that a request is on, then the tier that it might move to."""
+        """Whether a request keeps its KV when it moves, as [from tier, to tier]."""
         return np.not_equal(self.lineup.relations, Relation.APART)
 
     @property
     def margin(self) -> float:
+        """The factor on a forecast that allows for the machine's swings in speed."""
         return 1 + self.policy.safety * self.costs.swing

@@ -10,16 +10,16 @@ from tierserve.scheduling.table import Ints
 
 
 class Runs(NamedTuple):
-    """Columns. A run is some consecutive tokens of one sequence, computed at one tier."""
+    """Arrays with an entry for each run: some consecutive tokens of one sequence, computed at one tier."""
 
     slots: Ints
     tiers: Ints
     starts: Ints
     lengths: Ints
     scored: Ints  # of its rows, how many score the next prompt token
-    sampled: Ints  # how many sample; they end the run, and the scored ones come just before
+    sampled: Ints  # how many rows sample a token; they are the run's last, and the scored ones come just before
     page_rows: Ints
-    plain: bool = False  # each run is one row that samples, as in most steps, so there is less to work out
+    decode_only: bool = False  # each run is one row that samples, as in most steps, which allows shortcuts
 
 
 @dataclass(slots=True)
@@ -31,13 +31,13 @@ class Step:
     sequences: list[Sequence]  # by run
     work: Work
     drafting: bool  # its samples are drafts
-    probing: bool  # also read out the lower tiers for a few rows
+    probing: bool  # a few rows also get the lower tiers' logits, to measure their divergence
 
 
 class Results(NamedTuple):
-    """By output: the runs' scored and sampled rows, in order."""
+    """What a step produced. Its *outputs* are the runs' scored and sampled rows, numbered in order."""
 
-    ids: list[int]  # negative where the logits were not finite
-    scores: dict[int, Score]
-    faults: dict[Sequence, str]
-    divergences: list[tuple[int, int, float]]
+    ids: list[int]  # by output; negative where the logits were not finite
+    scores: dict[int, Score]  # by output
+    errors: dict[Sequence, str]  # from logit processing
+    divergences: list[tuple[int, int, float]]  # served tier, lower tier, KL in nats

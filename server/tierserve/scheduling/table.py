@@ -1,4 +1,4 @@
-"""The requests' figures as columns, so that a step's cost in Python does not grow with their number."""
+"""The requests' state as numpy columns, so that a step's cost in Python does not grow with their number."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,17 +20,17 @@ class Columns:
         self.limit: Ints = counts[2]  # the length at which it needs no more steps
         self.computed: Ints = counts[3]  # tokens whose KV it holds
         self.drafted: Ints = counts[4]  # tokens past `length`, yet to be checked
-        self.unscored: Ints = counts[5]  # the first prompt position whose logits are still wanted
+        self.score_from: Ints = counts[5]  # the first prompt position whose logits are still wanted
         self.tier: Ints = counts[6]
-        self.moves: Ints = counts[7]  # changes of tier in this busy spell
+        self.moves: Ints = counts[7]  # recent changes of tier; see `Policy.moves`
         self.priority: Ints = counts[8]
         self.page_row: Ints = counts[9]  # of the page table
         self.capacity: Ints = counts[10]  # tokens that its pages hold
-        self.sampled_in: Ints = counts[11]  # the step that drew its last token...
-        self.sampled_as: Ints = counts[12]  # ...and which of that step's outputs it was
+        self.sample_step: Ints = counts[11]  # the number of the step that sampled its last token
+        self.sample_index: Ints = counts[12]  # which of that step's outputs it was
         self.seed: Ints = counts[13]  # of its sampling noise
         self.horizon: Ints = counts[14]  # the length past which its KV must be computed anew
-        self.planned: Ints = counts[15]  # if not 0, the tokens it has yet to write, in place of the likely length
+        self.planned_tokens: Ints = counts[15]  # if not 0, the tokens left to write, in place of the usual estimate
         self.seen: Ints = counts[COUNTS:]  # by tier: tokens that it has KV for, in the prefix cache or as a drafter
 
         self.arrival: Floats = reals[0]
@@ -38,24 +38,24 @@ class Columns:
         self.first_token: Floats = reals[2]
         self.per_token: Floats = reals[3]
         self.first_token_at: Floats = reals[4]
-        self.advanced_at: Floats = reals[5]
+        self.advanced_at: Floats = reals[5]  # when it was last in a step
         self.moved_at: Floats = reals[6]
-        self.covered: Floats = reals[7]  # the length for which its budget must hold at its lowest tier, if any
+        self.covered_length: Floats = reals[7]  # if not 0, the length that must fit its budget at its lowest tier
         self.filters: Floats = reals[8:REALS]  # temperature, top-k, top-p and min-p
 
-        self.running: Flags = flags[0]  # it has a place and pages
+        self.running: Flags = flags[0]  # it is among the `max_running` that hold pages
         self.promised: Flags = flags[1]  # it was admitted under `reject`
         self.open_ended: Flags = flags[2]  # it may stop before its limit
-        self.all_tiers: Flags = flags[3]  # it wants the log-probabilities of the tiers below its own too
-        self.stepwise: Flags = flags[4]  # its logits are edited in a way that depends on its last token
-        self.silent: Flags = flags[5]  # it only has its prompt read
-        self.careful: Flags = flags[6]  # its last token must be known before the next step is planned
-        self.edited: Flags = flags[7]  # its logits are changed before sampling
-        self.scored: Flags = flags[8]  # its answer's log-probabilities are wanted
-        self.allowed: Flags = flags[FLAGS:]  # by tier
+        self.tier_logprobs: Flags = flags[3]  # it wants the log-probabilities of the tiers below its own too
+        self.no_drafts: Flags = flags[4]  # the processing of its logits depends on its last token
+        self.prompt_only: Flags = flags[5]  # `max_tokens` is 0
+        self.no_overlap: Flags = flags[6]  # its last token must be known before the next step is planned
+        self.processes_logits: Flags = flags[7]  # its logits go through `LogitsProcessor`
+        self.wants_logprobs: Flags = flags[8]  # its answer's log-probabilities are wanted
+        self.allowed: Flags = flags[FLAGS:]  # by tier: whether the router may put it there
 
     def select(self, slots: Ints) -> "Columns":
-        """A copy of some requests' figures."""
+        """A copy of the columns for some requests."""
         counts, reals, flags = self._arrays
         return Columns(counts.take(slots, 1), reals.take(slots, 1), flags.take(slots, 1))
 
@@ -82,9 +82,9 @@ class RequestTable(Columns):
         self._free.append(slot)
 
     def drop_budget(self, slot: int) -> None:
-        """The request stays on its tier from now on, and runs in the time that budgets leave."""
+        """The request stays on its tier from now on, and runs when the requests with budgets leave time."""
         self.total[slot] = self.first_token[slot] = self.per_token[slot] = np.inf
-        self.promised[slot] = self.covered[slot] = self.allowed[:, slot] = 0
+        self.promised[slot] = self.covered_length[slot] = self.allowed[:, slot] = 0
         self.allowed[self.tier[slot], slot] = True
 
     def unfinished(self) -> Ints:

@@ -1,4 +1,4 @@
-"""What recent requests say about the ones to come."""
+"""Statistics of recent requests, from which the load and the lengths of answers are estimated."""
 
 from collections import deque
 from math import inf
@@ -8,7 +8,7 @@ import numpy as np
 from tierserve.scheduling.policy import Policy
 from tierserve.scheduling.table import Columns, Floats, Ints
 
-FIRST_LENGTH = 256  # tokens, until answers have ended
+INITIAL_LENGTH = 256  # tokens, until answers have ended
 
 
 class Traffic:
@@ -16,14 +16,14 @@ class Traffic:
         self._policy, self._count = policy, 0
         self._times, self._spans = np.full(policy.memory, -inf), np.full(policy.memory, inf)
         self._work = np.zeros((policy.memory, tiers))
-        self._lengths = deque([FIRST_LENGTH], policy.memory)
-        self.likely_length = FIRST_LENGTH
+        self._lengths = deque([INITIAL_LENGTH], policy.memory)
+        self.likely_length = INITIAL_LENGTH
         self.typical_span = inf  # of the recent budgets, in seconds
 
     def arrived(self, now: float, span: float, work: Floats | float) -> None:
         """Notes a request's budget, if it has a live one, and the seconds that it would take from others by tier."""
-        place, self._count = self._count % len(self._times), self._count + 1
-        self._times[place], self._spans[place], self._work[place] = now, span, work
+        index, self._count = self._count % len(self._times), self._count + 1
+        self._times[index], self._spans[index], self._work[index] = now, span, work
         spans = np.sort(self._spans)
         self.typical_span = float(spans[spans.searchsorted(inf) // 2])
 
@@ -36,14 +36,16 @@ class Traffic:
         load: Floats = (self._times > now - window) @ self._work / window
         return load
 
-    def tokens_left(self, of: Columns) -> Ints:
+    def tokens_left(self, reqs: Columns) -> Ints:
         """What each request has yet to write. An answer past the likely length is taken to have a third to go."""
-        most = of.limit - of.length
-        if not np.count_nonzero(of.open_ended):
+        most = reqs.limit - reqs.length
+        if not np.count_nonzero(reqs.open_ended):
             return most
-        written = of.length - of.prompt
+        written = reqs.length - reqs.prompt
         likely = np.maximum(self.likely_length - written, written // 2 + 1)
-        return np.where(of.open_ended, np.minimum(most, np.where(of.planned, of.planned, likely)), most)
+        return np.where(
+            reqs.open_ended, np.minimum(most, np.where(reqs.planned_tokens, reqs.planned_tokens, likely)), most
+        )
 
     def answered(self, tokens: int) -> None:
         self._lengths.append(tokens)

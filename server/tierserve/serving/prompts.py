@@ -12,7 +12,7 @@ from tierserve.text.codec import Codec
 from tierserve.text.grammars import AnswerFormat
 from tierserve.text.infill import infill
 from tierserve.text.prompt import Prompt, read_prompt
-from tierserve.text.reply import ReplyBuilder, ReplyConfig, Wishes
+from tierserve.text.reply import ReplyBuilder, ReplyConfig, ReplyOptions
 from tierserve.text.system import SystemMessages
 
 
@@ -51,7 +51,7 @@ class Prompter:
     ) -> Prompt:
         """Tokenizes a conversation. If it is far longer than `context`, it is refused, or with `truncate` cut."""
         turns = self._system.fitted([message.turn() for message in chat.messages])
-        arranged = self._replies.conversation(turns, _wishes(chat), chat.chat_template_kwargs)
+        arranged = self._replies.conversation(turns, _reply_options(chat), chat.chat_template_kwargs)
         return self._encoder.prompt(
             arranged.messages,
             arranged.variables,
@@ -69,7 +69,7 @@ class Prompter:
         whole = self.encode(chat, special=bool(request.add_special_tokens), context=context, truncate=truncate)
         prompt = self._read(request, whole, "messages")
         continued = chat.messages[-1].turn()["content"] if chat.continue_final_message else ""
-        reply = self._replies.reply(_wishes(chat, options.answer_format()), prompt.ids, continued)
+        reply = self._replies.reply(_reply_options(chat, options.answer_format()), prompt.ids, continued)
         return PreparedPrompt(prompt, reply.grammar, self._model.vocabulary.eos_ids, self.template.stops, reply)
 
     def _read(self, request: GenerationRequest, given: str | list[int] | Prompt, param: str) -> Prompt:
@@ -91,9 +91,9 @@ class Prompter:
         return keep
 
 
-def _wishes(chat: Conversation, form: AnswerFormat | None = None) -> Wishes:
+def _reply_options(chat: Conversation, form: AnswerFormat | None = None) -> ReplyOptions:
     tools, choice = chat.offered()
-    return Wishes(
+    return ReplyOptions(
         tools=tools,
         choice=choice,
         format=form,

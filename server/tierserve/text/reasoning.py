@@ -12,7 +12,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # The most tokens of thinking, where the template has no levels of its own.
 EFFORT_TOKENS: dict[Effort | None, int] = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
 # Added to reasoning that is cut short. Without it, a model reasons on in its answer, which takes far longer.
-HURRY = "\n\nI am out of time, so I will give only the final answer."
+OUT_OF_TIME_NOTE = "\n\nI am out of time, so I will give only the final answer."
 _SWITCH = re.compile(r"\benable_thinking\b|(?<=if )thinking\b|\bthinking(?= is )")
 
 
@@ -60,6 +60,6 @@ class ReasoningFormat:
             opening_ids=self._encode(style.opening),
             closing_ids=self._encode(style.before) + self._encode(style.closing),
             gap_ids=self._encode(style.after),
-            hurry_ids=self._encode(HURRY),
+            out_of_time_ids=self._encode(OUT_OF_TIME_NOTE),
             max_tokens=max_tokens,
         )

@@ -1,9 +1,9 @@
 """Tools, reasoning and structured output for one model. `serving/` takes a chat through it like this:
 
-    wishes = Wishes(tools=..., choice=..., format=..., effort=...)
-    messages, tools, variables = replies.conversation(messages, wishes, chat_template_kwargs)
+    options = ReplyOptions(tools=..., choice=..., format=..., effort=...)
+    messages, tools, variables = replies.conversation(messages, options, chat_template_kwargs)
     prompt = ...  # the template, rendered with those three
-    reply = replies.reply(wishes, prompt.ids)
+    reply = replies.reply(options, prompt.ids)
     request = Request(..., sampling=Sampling(..., grammar=reply.grammar), thinking=reply.thinking)
     spellings = reply.spellings(skip_special_tokens)
     answer = Answer(request, prompt, spellings, stops, reply.parser(request), reply.drops_space)
@@ -32,7 +32,7 @@ PROMPT_END_TOKENS = 16  # enough to hold a marker of reasoning and the white spa
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
+class ReplyOptions:
     """What a request asks of its answer."""
 
     tools: Sequence[Tool] = ()
@@ -77,24 +77,24 @@ class ReplyBuilder:
         self._spellings, self._eos_ids = cache(self._spellings_with_markers), frozenset(vocabulary.eos_ids)
 
     def conversation(
-        self, messages: Sequence[Mapping[str, Any]], wishes: Wishes, variables: Mapping[str, Any]
+        self, messages: Sequence[Mapping[str, Any]], options: ReplyOptions, variables: Mapping[str, Any]
     ) -> TemplateInput:
         """The messages, tools and variables to render the template with. The caller's own variables win.
 
         A message has a `role` and a `content` string. An assistant's may have `tool_calls`, a list of `ToolCall`, and
         `reasoning_content`. One whose role is `tool` has the `tool_call_id` of an earlier call.
         """
-        for tool in wishes.tools:
+        for tool in options.tools:
             check_size(tool.parameters, f"The schema in the tool {tool.name[:128]}", "tools")
-        tools = offered_tools(wishes.tools, wishes.choice)
+        tools = offered_tools(options.tools, options.choice)
         conversation = arrange(messages, tools, self._tool_template if tools else self._template)
-        conversation.variables.update(self._reasoning.variables(wishes.effort, wishes.thinking_tokens), **variables)
+        conversation.variables.update(self._reasoning.variables(options.effort, options.thinking_tokens), **variables)
         return conversation
 
-    def reply(self, wishes: Wishes, prompt: Sequence[int], continued: str = "") -> ReplyConfig:
+    def reply(self, options: ReplyOptions, prompt: Sequence[int], continued: str = "") -> ReplyConfig:
         """`continued` is the content of a final message that the answer carries on."""
-        tools, choice = offered_tools(wishes.tools, wishes.choice), wishes.choice
-        grammar, expected = self.grammar(wishes.format), None
+        tools, choice = offered_tools(options.tools, options.choice), options.choice
+        grammar, expected = self.grammar(options.format), None
         if tools:
             constrained = bool(choice.forced or grammar or not choice.parallel or any(tool.strict for tool in tools))
             expected = ExpectedCalls(
@@ -104,11 +104,11 @@ class ReplyBuilder:
         thinking = None
         if self._reasoning.markers:
             end = self._codec.decode(prompt[-PROMPT_END_TOKENS:])
-            thinking = self._reasoning.thinking(end, continued, wishes.effort, wishes.thinking_tokens)
-        if thinking and (wishes.format or choice.forced):  # the grammar leaves no room to go on reasoning
-            thinking = replace(thinking, hurry_ids=[])
+            thinking = self._reasoning.thinking(end, continued, options.effort, options.thinking_tokens)
+        if thinking and (options.format or choice.forced):  # the grammar leaves no room to go on reasoning
+            thinking = replace(thinking, out_of_time_ids=[])
         kept = self._spellings(bool(thinking), bool(expected))
-        drops_space = self._codec.marks_first_word and not (continued or wishes.format)
+        drops_space = self._codec.marks_first_word and not (continued or options.format)
         return ReplyConfig(grammar, thinking, drops_space, expected, (self._codec.spellings, kept), self._eos_ids)
 
     def grammar(self, form: AnswerFormat | None) -> str | None:
