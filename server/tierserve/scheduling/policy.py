@@ -1,4 +1,4 @@
-"""The constants of the scheduling policy. docs/budgets.md states it, and docs/figures.md what each is worth."""
+"""The constants of the scheduling policy. docs/budgets.md states it, and benchmarks/README.md what each is worth."""
 
 from dataclasses import dataclass
 
