@@ -1,11 +1,10 @@
 """The flags that name data."""
 
-import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tierserve_train.cli.options import count
+from tierserve_train.cli.options import count, positive
 
 if TYPE_CHECKING:
     from tierserve.model.model import Model
@@ -32,7 +31,7 @@ def add_inputs(command: ArgumentParser) -> None:
     add_data(command)
     command.add_argument("--valid", nargs="+", type=Path, default=[], metavar="FILE", help="default: the data's end")
     command.add_argument(
-        "--weights", nargs="+", type=_weight, default=[], metavar="W", help="each --data entry's share of the batches"
+        "--weights", nargs="+", type=positive, default=[], metavar="W", help="each --data entry's share of the batches"
     )
     command.add_argument("--no-packing", action="store_true", help="give each conversation a sequence of its own")
 
@@ -53,16 +52,6 @@ def corpus_to_score(args: Namespace, paths: list[Path], model: "Model", scratch:
     from tierserve_train.data.inputs import tokenized
 
     return tokenized(paths, scratch / "corpus", model.vocabulary, model.spec, reading(args))
-
-
-def _weight(text: str) -> float:
-    try:
-        weight = float(text)
-    except ValueError:
-        weight = math.nan
-    if not 0 < weight < math.inf:
-        raise ArgumentTypeError(f"must be a number above 0, not {text!r}")
-    return weight
 
 
 def _template(name: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tierserve_train.cli.data_options import add_data, corpus_to_score
-from tierserve_train.cli.options import MODEL_HELP, count
+from tierserve_train.cli.options import DEVICES, MODEL_HELP, OTHER_TOKENIZER_HELP, count
 
 if TYPE_CHECKING:
     from tierserve.model.model import Model
@@ -23,12 +23,12 @@ def add_arguments(command: ArgumentParser) -> None:
 
 
 def add_scoring(command: ArgumentParser) -> None:
-    command.add_argument("--tokenizer", help="for a model that has none")
+    command.add_argument("--tokenizer", help=OTHER_TOKENIZER_HELP)
     command.add_argument(
         "--seq-len", type=count, help="the length of a scored window (default: a supernet's context, or 2048)"
     )
     command.add_argument("--max-tokens", type=count, help="score only about this many")
-    command.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    command.add_argument("--device", choices=DEVICES, default="auto")
 
 
 def run(args: Namespace) -> None:

@@ -1,6 +1,7 @@
 """Write a folder that tierserve and transformers load, with a model card, and upload it."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,8 +9,10 @@ from tierserve.errors import TierserveError
 from tierserve_train.cli.data_options import add_data
 from tierserve_train.cli.evaluate import add_scoring, scored
 from tierserve_train.cli.options import MODEL_HELP, count
+from tierserve_train.progress import say
 
-WRITING = ("step", "dtype", "license", "valid", "tokenizer")  # the flags that change what is written
+WRITING = ("step", "dtype", "license", "valid", "tokenizer", "chat_template")  # the flags that change what is written
+SCORING = ("text_field", "skip_unanswered", "seq_len", "max_tokens")  # those that apply only to --valid
 
 
 def add_arguments(command: ArgumentParser) -> None:
@@ -44,9 +47,11 @@ def run(args: Namespace) -> None:
         raise TierserveError("--public is for an upload: add --push-to-hub OWNER/NAME.")
     elif not args.out:
         raise TierserveError("Give --out DIR to write the export in.")
+    if not args.valid and (given := _given(args, SCORING)):
+        say(f"{given[0]} was not used: it applies to the data of --valid.")
     if args.out:
         _write(args)
-    elif given := [f"--{name}" for name in WRITING if getattr(args, name)]:
+    elif given := _given(args, WRITING):
         raise TierserveError(f"Without --out an export is uploaded as it is: give --out, or leave out {given[0]}.")
     else:
         upload.check_export(Path(args.model))
@@ -54,14 +59,22 @@ def run(args: Namespace) -> None:
         print(f"Uploaded to {upload.upload(args.out or Path(args.model), args.push_to_hub, args.public)}.")
 
 
+def _given(args: Namespace, names: Sequence[str]) -> list[str]:
+    return [f"--{name.replace('_', '-')}" for name in names if getattr(args, name)]
+
+
 def _write(args: Namespace) -> None:
     import torch
 
+    from tierserve_train.data.chat import chat_vocabulary
     from tierserve_train.publishing.choice import choose
     from tierserve_train.publishing.folder import publish
 
     model, checkpoint, account = choose(args.model, args.step, args.tokenizer)
     print(account, flush=True)
+    if args.chat_template:
+        model = replace(model, vocabulary=chat_vocabulary(model.vocabulary, args.chat_template))
+        args.chat_template = None  # it is now the model's own, and --valid need not hold conversations
     dtype = getattr(torch, args.dtype or "bfloat16")
     scores = None
     if args.valid:

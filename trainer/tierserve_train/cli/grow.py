@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from tierserve_train.cli.data_options import inputs
-from tierserve_train.cli.options import MODEL_HELP, count
-from tierserve_train.cli.training import add_steering, add_training, carry_out, recipe_changes
+from tierserve_train.cli.options import MODEL_HELP, OTHER_TOKENIZER_HELP, count
+from tierserve_train.cli.training import add_steering, add_training, carry_out, check_new_out, recipe_changes
 
 
 def add_arguments(command: ArgumentParser) -> None:
@@ -14,7 +14,7 @@ def add_arguments(command: ArgumentParser) -> None:
     add_training(command)
     command.add_argument("--size", type=count, help="the new tier's size in base widths (default: one more shell)")
     command.add_argument("--config", type=Path, metavar="FILE", help="a TOML recipe")
-    command.add_argument("--tokenizer", help="for a model that has none")
+    command.add_argument("--tokenizer", help=OTHER_TOKENIZER_HELP)
     add_steering(command)
 
 
@@ -32,6 +32,7 @@ def run(args: Namespace) -> None:
     name, changes = recipe_changes(args, args.config)
     if "model" in changes:
         raise ConfigError("`grow` takes its model from MODEL and --size: leave the recipe's [model] out.")
+    check_new_out(args.model, args.out)
     model, _ = open_trained(args.model, args.tokenizer)
     spec = growth.grown_spec(model.spec, args.size)
     begun = next(reversed(checkpoints.saved(args.out)), None) if args.out else None

@@ -2,9 +2,12 @@
 
 import argparse
 import math
+from contextlib import suppress
 
 MODEL_HELP = "a run, one of its checkpoints, a model folder, a Hugging Face id or shell-demo"
-TOKENIZER_HELP = "a tokenizer.json, a folder with one, or a Hugging Face id"
+TOKENIZER_HELP = "a tokenizer.json, a MODEL or other folder with one, or a Hugging Face id"
+OTHER_TOKENIZER_HELP = f"{TOKENIZER_HELP}, in place of the model's"
+DEVICES = ("auto", "cpu", "cuda")
 
 
 def count(text: str) -> int:
@@ -14,6 +17,7 @@ def count(text: str) -> int:
 
 
 def positive(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")
-    return float(text)
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from tierserve.errors import TierserveError
 from tierserve_train.cli.data_options import inputs
 from tierserve_train.cli.options import TOKENIZER_HELP
-from tierserve_train.cli.training import add_steering, add_training, carry_out, recipe_changes
+from tierserve_train.cli.training import add_steering, add_training, carry_out, check_new_out, recipe_changes
 
 if TYPE_CHECKING:
     from tierserve_train.recipes import Table
@@ -19,7 +19,7 @@ def add_arguments(command: ArgumentParser) -> None:
     add_training(command)
     command.add_argument("--preset", help="a named recipe (default: shell-demo)")
     command.add_argument("--config", type=Path, metavar="FILE", help="a TOML recipe, applied on top of the preset")
-    command.add_argument("--tokenizer", help=f"{TOKENIZER_HELP} (default: train one)")
+    command.add_argument("--tokenizer", help=f"{TOKENIZER_HELP} (default: the model's, or a new one)")
     start = command.add_mutually_exclusive_group()
     start.add_argument("--init-from", metavar="MODEL", help="fine-tune this model")
     start.add_argument(
@@ -53,6 +53,7 @@ def _fine_tuning(args: Namespace, name: str | None, changes: "Table") -> "Job":
     from tierserve_train.runs.lineage import Origin
     from tierserve_train.runs.trained import open_trained
 
+    check_new_out(args.init_from, args.out)
     model, _ = open_trained(args.init_from, args.tokenizer)
     spec, begun = replace(model.spec, tier_losses={}), args.out and trained_model_keys(args.out)
     if begun and "rope_rounding" not in begun:  # it began before the released MatFormer's angles were rounded
@@ -73,7 +74,10 @@ def _branch(args: Namespace, name: str | None, changes: "Table") -> "Job":
             "A branch takes its model and recipe from the checkpoint: leave out the preset and [model]."
         )
     if not args.branch_from.is_dir():
-        raise TierserveError(f"There is no folder {args.branch_from}: give --branch-from a RUN/checkpoints/step-N.")
+        raise TierserveError(
+            f"There is no folder {args.branch_from}: give --branch-from a RUN/checkpoints/step-N, "
+            "or use --init-from for a model."
+        )
     model, parent = open_trained(str(args.branch_from), args.tokenizer)
     if parent is None:
         raise TierserveError(f"{args.branch_from} has no checkpoint to branch from: use --init-from for a model.")

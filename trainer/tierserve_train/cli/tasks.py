@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tierserve.errors import TierserveError
-from tierserve_train.cli.options import MODEL_HELP, count
+from tierserve_train.cli.options import DEVICES, MODEL_HELP, OTHER_TOKENIZER_HELP, count
 from tierserve_train.tasks.results import PAPER_SHOTS, PAPER_TASKS
 
 
@@ -28,8 +28,8 @@ def add_arguments(command: ArgumentParser) -> None:
         metavar="DIR",
         help="task files of your own, which replace the harness's of the same name",
     )
-    command.add_argument("--tokenizer", help="for a model that has none")
-    command.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    command.add_argument("--tokenizer", help=OTHER_TOKENIZER_HELP)
+    command.add_argument("--device", choices=DEVICES, default="auto")
     command.add_argument("--json", action="store_true", help="print JSON")
 
 

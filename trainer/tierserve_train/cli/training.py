@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tierserve.errors import TierserveError
 from tierserve_train.cli.data_options import add_inputs
-from tierserve_train.cli.options import count, positive
+from tierserve_train.cli.options import DEVICES, count, positive
 
 if TYPE_CHECKING:
     from tierserve.model.model import Model
@@ -21,7 +21,7 @@ def add_training(command: ArgumentParser) -> None:
     command.add_argument("--steps", type=count, help="the schedule scales with it; more than before extends a run")
     command.add_argument("--teacher", metavar="MODEL", help="distil this model, of any architecture, into every tier")
     command.add_argument("--seed", type=int)
-    command.add_argument("--device", choices=["auto", "cpu", "cuda"])
+    command.add_argument("--device", choices=DEVICES)
     command.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as optim.lr=0.004")
     command.add_argument("--keep", nargs="+", type=count, metavar="STEP", help="save these checkpoints for good")
 
@@ -50,12 +50,20 @@ def require_data_and_out(args: Namespace) -> None:
         raise TierserveError("Give --data FILE... to train on, and --out DIR to train in.")
 
 
+def check_new_out(model: str, out: Path | None) -> None:
+    if out and out.resolve() == Path(model).resolve():
+        raise TierserveError(f"{out} holds the model to start from, which is never overwritten: choose another --out.")
+
+
 def taught(job: "Job", teacher: "Model | None") -> "Job":
-    """A job with no tokenizer of its own takes its teacher's."""
+    """A job takes its teacher's tokenizer and chat template where it has none of its own."""
+    from tierserve_train.data.tokenizer import role_template
+
     if teacher is None:
         return job
     vocabulary = job.vocabulary or (None if job.inputs.prepared_vocabulary() else teacher.vocabulary)
-    return replace(job, teacher=teacher, vocabulary=vocabulary)
+    reading = replace(job.inputs.reading, teacher_template=role_template(teacher.vocabulary))
+    return replace(job, teacher=teacher, vocabulary=vocabulary, inputs=replace(job.inputs, reading=reading))
 
 
 def open_teacher(args: Namespace) -> "Model | None":

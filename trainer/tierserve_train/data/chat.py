@@ -19,7 +19,7 @@ from tierserve.text.tools.history import arrange
 from tierserve_train.data.errors import DataError
 from tierserve_train.data.messages import Conversation
 from tierserve_train.data.store import Chunk
-from tierserve_train.data.tokenizer import PARAGRAPHS_TEMPLATE, end_of_text
+from tierserve_train.data.tokenizer import end_of_text, role_template
 
 # It needs no token that a base model lacks. The line break after a role keeps an answer from starting with a space.
 DEFAULT_TEMPLATE = (
@@ -42,11 +42,14 @@ _PROBE = Conversation(
 )
 
 
-def chat_vocabulary(vocabulary: Vocabulary, template: str | None = None) -> Vocabulary:
-    """What the tuned model is served with: a template that knows roles, and an end token that closes its answers."""
+def chat_vocabulary(vocabulary: Vocabulary, template: str | None = None, fallback: str | None = None) -> Vocabulary:
+    """What the tuned model is served with: a template that knows roles, and an end token that closes its answers.
+
+    The template is the first of `template`, the vocabulary's own, `fallback` and the default.
+    """
     eos_token = vocabulary.eos_token or vocabulary.tokenizer.id_to_token(end_of_text(vocabulary))
-    if template or vocabulary.chat_template in (None, "", PARAGRAPHS_TEMPLATE):
-        template = template or DEFAULT_TEMPLATE
+    if template or not role_template(vocabulary):
+        template = template or fallback or DEFAULT_TEMPLATE
         vocabulary = replace(vocabulary, chat_template=template, tool_template=None, eos_token=eos_token)
     # A base model may come with its tuned sibling's template, and not yet stop at the token that closes a turn there.
     _, answer = ChatTokenizer(vocabulary, datetime.now()).exchange(_PROBE, 1)

@@ -12,7 +12,7 @@ from tierserve.model.spec import Spec
 from tierserve_train.config import Data
 from tierserve_train.data.corpus import Corpus
 from tierserve_train.data.errors import DataError
-from tierserve_train.data.opening import Opener, chats_of, check_one_template, parts_of, prepared_folders, token_ids
+from tierserve_train.data.opening import Opener, chats_of, check_one_template, parts_of, prepared_folders
 from tierserve_train.data.preparing import Reading
 from tierserve_train.data.sources import fingerprint, name_of
 from tierserve_train.data.store import open_corpus
@@ -48,7 +48,7 @@ class Inputs:
         return {
             "--data": [digest for files in digests for digest in files],
             "--valid": fingerprint(self.valid, "validation"),
-            "--tokenizer": vocabulary and _digest(repr(sorted(token_ids(vocabulary).items()))),
+            "--tokenizer": vocabulary and _digest(repr(sorted(vocabulary.tokenizer.get_vocab().items()))),
         } | {flag: value for flag, value in optional.items() if value}
 
     def names(self) -> list[str]:
@@ -79,6 +79,13 @@ class Inputs:
                     f"There are {len(part.ids)} tokens to train on{' in a part of the mix' * (part is not train)}, "
                     f"and one sequence takes {seq_len + 1}: give more text, or lower data.seq_len."
                 )
+        if not (self.packing or chats_of(train)):
+            self._say_once("--no-packing was not used: it applies to conversations, and the data has none.")
+        if chats_of(train) and self.reading.teacher_template not in (None, train.vocabulary.chat_template):
+            self._say_once(
+                "The teacher has another chat template than these conversations, so it may not end its answers as "
+                "they do. To train on its template, give the teacher as the --tokenizer of `run` and of any `prepare`."
+            )
         if long := sum(part.longer_than(seq_len) for part in chats_of(train)):
             self._say_once(
                 f"{long:,} of the conversations are longer than the sequence of {seq_len:,} tokens. They are trained "

@@ -15,7 +15,7 @@ from tierserve_train.data.shards import is_shard_source
 from tierserve_train.data.sources import expand, local_matches
 from tierserve_train.data.splits import Split
 from tierserve_train.data.store import Prepared, is_corpus, open_corpus
-from tierserve_train.data.tokenizer import train_vocabulary
+from tierserve_train.data.tokenizer import same_ids, train_vocabulary
 
 Part = Sequence[Path]  # one prepared folder, or sources that are tokenized together
 
@@ -53,8 +53,8 @@ class Opener:
         else:
             sizes = {"vocab_size": spec.vocab_size, "seq_len": spec.seq_len}
             corpus = prepare(part, folder, vocabulary, reading=self.reading, split=split, **sizes)
-        if vocabulary and token_ids(vocabulary) != token_ids(corpus.vocabulary):
-            fix = "prepare it again with the right --tokenizer"
+        if vocabulary and not same_ids(vocabulary, corpus.vocabulary):
+            fix = "prepare it again, with the model or the other prepared folder as its --tokenizer"
             raise DataError(f"{part[0]} was prepared with another tokenizer: {fix}.")
         if corpus.id_limit > max(spec.vocab_size, corpus.vocabulary.size):
             raise DataError(f"{part[0]} has ids up to {corpus.id_limit - 1}: model.vocab_size must be above that.")
@@ -95,8 +95,3 @@ def check_one_template(chats: Sequence[ChatCorpus]) -> None:
             "The conversations were prepared with different chat templates: "
             "prepare them with one --tokenizer and one --chat-template."
         )
-
-
-def token_ids(vocabulary: Vocabulary) -> dict[str, int]:
-    ids: dict[str, int] = vocabulary.tokenizer.get_vocab()
-    return ids

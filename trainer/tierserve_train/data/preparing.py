@@ -26,7 +26,7 @@ from tierserve_train.data.tokenizer import end_of_text, train_vocabulary
 from tierserve_train.progress import say
 
 CHARACTERS_AT_ONCE = 2**17  # for one worker; the tokenizer takes about 100 bytes of memory for each
-MIX_THEM = "Give each its share of a run with --weights, or prepare each by itself"
+MIX_THEM = "Prepare each by itself or, if they are to be trained on, give each its share with --weights"
 
 Item = TypeVar("Item")
 
@@ -39,6 +39,7 @@ class Reading:
     chat_template: str | None = None  # takes the place of the vocabulary's
     skip_unanswered: bool = False
     workers: int | None = None
+    teacher_template: str | None = None  # for a vocabulary with no template of its own
 
     def documents(self) -> Documents:
         return Documents(self.field, skip_unanswered=self.skip_unanswered)
@@ -92,7 +93,7 @@ def _prepare_documents(
     stream = _of_one_kind(chain.from_iterable(map(documents.read, paths)))
     groups: Iterator[Any] = _groups(stream, lambda document: len(document.text) + 1)
     if False in kinds:
-        vocabulary = chat_vocabulary(vocabulary, reading.chat_template)
+        vocabulary = chat_vocabulary(vocabulary, reading.chat_template, reading.teacher_template)
         chunks = reading.spread(partial(ChatTokenizer, vocabulary, datetime.now()), groups)
     else:
         opening = Chunk(np.array([vocabulary.start_id]), 0)

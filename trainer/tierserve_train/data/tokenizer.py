@@ -1,4 +1,4 @@
-"""Trains a byte-level BPE tokenizer."""
+"""Trains a byte-level BPE tokenizer, and answers the trainer's questions about any tokenizer."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -36,6 +36,15 @@ def end_of_text(vocabulary: Vocabulary) -> int:
     if not vocabulary.eos_ids:
         raise DataError("The tokenizer has no end-of-text token: name one as eos_token in its tokenizer_config.json.")
     return vocabulary.eos_ids[0]
+
+
+def same_ids(one: Vocabulary, other: Vocabulary) -> bool:
+    return bool(one.tokenizer.get_vocab() == other.tokenizer.get_vocab())
+
+
+def role_template(vocabulary: Vocabulary) -> str | None:
+    """The chat template, unless it is only a base model's layout of paragraphs."""
+    return None if vocabulary.chat_template == PARAGRAPHS_TEMPLATE else vocabulary.chat_template or None
 
 
 def _sample(paths: Sequence[Path], documents: Documents) -> Iterator[str]:

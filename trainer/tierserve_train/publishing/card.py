@@ -7,6 +7,7 @@ import shlex
 from tierserve.model.layout import tier_parameters
 from tierserve.model.model import Model
 from tierserve.model.spec import Family
+from tierserve_train.data.tokenizer import role_template
 from tierserve_train.progress import table
 from tierserve_train.publishing.ordinary import ordinary_config
 from tierserve_train.runs.checkpoints import Checkpoint
@@ -46,9 +47,10 @@ def model_card(model: Model, checkpoint: Checkpoint | None, scores: Scores | Non
     sections = [
         "\n".join(["---", *metadata, "---"]),
         f"# {model.name}",
-        f"A {FAMILY_NAMES.get(spec.family) or _code(spec.architecture)} language model with {spec.n_layers} layers, "
-        f"a context of {spec.seq_len:,} tokens and a vocabulary of {spec.vocab_size:,}.",
-        table(header, rows),
+        f"A {FAMILY_NAMES.get(spec.family) or _code(spec.architecture)} language model with {spec.n_layers} "
+        f"layer{'s' * (spec.n_layers > 1)}, a context of {spec.seq_len:,} tokens "
+        f"and a vocabulary of {spec.vocab_size:,}.",
+        table(header, rows) + _about_losses(model, scores),
         f"## Use\n\n```sh\ntierserve serve {shlex.quote(model.name)}\n```",
     ]
     if spec.type != "llama" or ordinary_config(spec):
@@ -59,7 +61,25 @@ def model_card(model: Model, checkpoint: Checkpoint | None, scores: Scores | Non
     return "\n\n".join(sections) + "\n"
 
 
+def _about_losses(model: Model, scores: Scores | None) -> str:
+    if scores:
+        origin = f"were measured on these weights, over {scores.tokens:,} tokens"
+    elif model.spec.tier_losses:
+        origin = "were recorded before this export, which may have rounded the weights"
+    else:
+        return ""
+    chat = " In a conversation only the assistant's tokens count." * bool(role_template(model.vocabulary))
+    return f"\n\nThe losses are in nats a token, and {origin}.{chat}"
+
+
 def _in_transformers(model: Model) -> str:
+    inputs = 'inputs = tokenizer("Once upon a time", return_tensors="pt")\n'
+    if role_template(model.vocabulary):
+        inputs = (
+            'chat = [{"role": "user", "content": "Tell me a story."}]\n'
+            "inputs = tokenizer.apply_chat_template("
+            'chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")\n'
+        )
     source, tier = json.dumps(model.name, ensure_ascii=False), ""
     if model.spec.type != "llama":
         source, tier = f"{source}, trust_remote_code=True", f', tier="{model.spec.tiers[0].name}"'
@@ -69,7 +89,7 @@ def _in_transformers(model: Model) -> str:
         "from transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
         f"tokenizer = AutoTokenizer.from_pretrained({source})\n"
         f"model = AutoModelForCausalLM.from_pretrained({source}{tier})\n"
-        'inputs = tokenizer("Once upon a time", return_tensors="pt")\n'
+        f"{inputs}"
         "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=32)[0]))\n"
         "```\n\n"
         "From the hub, give the repository's id in place of the folder's name."

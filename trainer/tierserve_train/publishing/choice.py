@@ -31,7 +31,7 @@ def choose(source: str | None, step: int | str | None, tokenizer: str | None) ->
         if step is not None:
             raise TierserveError(f"--step chooses among a run's checkpoints, and {source} has none: leave it out.")
         model, checkpoint = open_trained(source, tokenizer)
-        return Choice(model, checkpoint, f"Taking {_named(checkpoint) if checkpoint else model.name}.")
+        return Choice(model, checkpoint, f"Taking {checkpoint.progress if checkpoint else model.name}.")
 
     # An extension sets the old decay aside. Where both have a step, the present schedule's is meant.
     aside = sorted(run.glob(f"{checkpoints.EARLIER}/step-*/{checkpoints.RECORD_FILE}"))
@@ -39,22 +39,13 @@ def choose(source: str | None, step: int | str | None, tokenizer: str | None) ->
     steps = ", ".join(map(str, sorted({each.step for each in saved})))
     if step is None and (run / SPEC_FILE).exists():
         spec = open_checkpoint(str(run)).spec  # its validation losses tell one step from another
-        found = next((each for each in reversed(saved) if _is_final(each) and each.spec == spec), None)
+        found = next((each for each in reversed(saved) if each.finished and each.spec == spec), None)
     else:
         found = next((each for each in reversed(saved) if step in (None, LAST, each.step)), None)
         if found is None:
             raise TierserveError(f"{run} has no checkpoint of step {step}: give --step one of {steps}, or {LAST}.")
     model = open_trained(str(found.folder), tokenizer)[0] if found else open_served(str(run), tokenizer)
-    account = f"Taking {_named(found) if found else f'the finished model in {run}, from before it was extended'}."
+    account = f"Taking {found.progress if found else f'the finished model in {run}, from before it was extended'}."
     if step is None and found is not saved[-1]:
-        account += f" The run has since reached {_named(saved[-1])}."
+        account += f" The run has since reached {saved[-1].progress}."
     return Choice(model, found, f"{account} --step takes any of {steps}." if step is None else account)
-
-
-def _is_final(checkpoint: Checkpoint) -> bool:
-    return checkpoint.step == checkpoint.config.schedule.steps
-
-
-def _named(checkpoint: Checkpoint) -> str:
-    state = "finished" if _is_final(checkpoint) else "unfinished"
-    return f"step {checkpoint.step} of {checkpoint.config.schedule.steps} ({state})"

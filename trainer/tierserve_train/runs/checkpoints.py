@@ -49,6 +49,14 @@ class Checkpoint:
         return cls(folder, record["step"], record["skips"], spec, config, stages, record.get("frozen"))
 
     @property
+    def finished(self) -> bool:
+        return self.step == self.config.schedule.steps
+
+    @property
+    def progress(self) -> str:
+        return f"step {self.step} of {self.config.schedule.steps} ({'finished' if self.finished else 'unfinished'})"
+
+    @property
     def kept(self) -> bool:
         return (self.folder / KEEP_FILE).exists()
 

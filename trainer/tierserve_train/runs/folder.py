@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tierserve.errors import TierserveError
+from tierserve.model.formats.files import SPEC_FILE
 from tierserve_train import files
 from tierserve_train.config import Config, Schedule
 from tierserve_train.recipes import merge, parse
@@ -31,9 +32,10 @@ def claim(folder: Path, job: Job, identity: Mapping[str, Any]) -> tuple[Config, 
         record = files.read_record(folder / RECORD_FILE)
         # A setting that is newer than the run had its default.
         changed = _changes(merge(_as_stored(recipe_identity(Config())), record["identity"]), identity)
-        if checkpoints.saved(folder) or (folder / "model.json").exists():
+        if checkpoints.saved(folder) or (folder / SPEC_FILE).exists():
             if changed:
-                hint = " Add --lr to change its learning rate from here on." * ("optim.lr" in changed)
+                hint = " Add --lr to change its learning rate from here on." * (changed == ["optim.lr"])
+                changed.sort(key=lambda name: name.startswith("model."))  # they are many, and follow from the rest
                 raise TierserveError(
                     f"{folder} holds another run, which differs in {', '.join(changed[:5])}: "
                     f"choose another --out, or repeat that run's command to resume it.{hint}"

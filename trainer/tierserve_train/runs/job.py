@@ -15,12 +15,12 @@ from tierserve.model.spec import Spec
 from tierserve_train.config import Config, ConfigError
 from tierserve_train.data.corpus import Corpus
 from tierserve_train.data.inputs import Inputs
+from tierserve_train.data.tokenizer import same_ids
 from tierserve_train.learning import selection
 from tierserve_train.learning.learner import Start
 from tierserve_train.runs.checkpoints import Checkpoint
 from tierserve_train.runs.lineage import Lineage, Origin, Stage, full_name
 from tierserve_train.runs.steering import Steering
-from tierserve_train.runs.trained import same_ids
 
 
 @dataclass(frozen=True)
