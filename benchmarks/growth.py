@@ -16,7 +16,7 @@ from tierserve_train.learning.world import World
 from tierserve_train.presets import GROW
 from tierserve_train.progress import table
 from tierserve_train.recipes import build_config, merge, read_setting
-from tierserve_train.runs.trained import open_trained
+from tierserve_train.runs.model_loader import open_trained
 
 SEQ_LEN, BATCH_SIZE, VALID_TOKENS = 128, 8, 2**13
 
@@ -32,14 +32,14 @@ def main() -> None:
 
     model, _ = open_trained(args.model)
     spec, config = growth.grown_spec(model.spec), build_config(GROW, merge(*map(read_setting, args.set)), args.steps)
-    start, (below, top) = growth.growing(model, spec), spec.tiers[-2:]
+    start, (below, top) = growth.start_as_tier_below(model, spec), spec.tiers[-2:]
     marks = sorted({0, *(args.steps * tenths // 10 for tenths in (1, 5, 10))})
     rows = []
     with TemporaryDirectory() as scratch:
         inputs = Inputs([args.data], [args.valid] if args.valid else [])
         corpora = inputs.corpora(Path(scratch), model.vocabulary, spec, Data(valid_tokens=VALID_TOKENS))
         train, valid = (Batches(corpus, SEQ_LEN, BATCH_SIZE) for corpus in corpora)
-        for name, begin in (("the tier below", start), ("random", growth.around(model, spec))):
+        for name, begin in (("the tier below", start), ("random", growth.random_start(model, spec))):
             learner, losses = Learner(spec, config, World.alone(config.system), begin), []
             learner.initialise()
             for step in range(args.steps + 1):

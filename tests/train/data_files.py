@@ -8,7 +8,7 @@ import pyarrow.parquet
 
 from tests.train.training import GOLDEN
 from tierserve.model.tokenization.vocabulary import read_vocabulary
-from tierserve_train.data.preparing import Reading, prepare
+from tierserve_train.data.preparing import ReadOptions, prepare
 
 BYTES = read_vocabulary(GOLDEN / "shell")  # an id is a byte, and 256 ends a text
 
@@ -29,5 +29,5 @@ def arrow(writer=pyarrow.ipc.new_stream, **columns):
 def prepared(folder, name, content, seq_len=3, **reading):
     (folder / name).write_bytes(content)
     return prepare(
-        [folder / name], folder / "out", BYTES, vocab_size=50432, seq_len=seq_len, reading=Reading(**reading)
+        [folder / name], folder / "out", BYTES, vocab_size=50432, seq_len=seq_len, reading=ReadOptions(**reading)
     )

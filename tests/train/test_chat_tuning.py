@@ -22,8 +22,8 @@ from tierserve.serving.prompts import Prompter
 from tierserve.text.codec import Codec
 from tierserve_train.data import preparing
 from tierserve_train.data.batches import Batches
-from tierserve_train.data.chat import DEFAULT_TEMPLATE, ChatTokenizer, chat_vocabulary
-from tierserve_train.data.conversations import ChatCorpus
+from tierserve_train.data.chat_corpus import ChatCorpus
+from tierserve_train.data.chat_tokenizer import DEFAULT_TEMPLATE, ChatTokenizer, chat_vocabulary
 from tierserve_train.data.messages import read_conversation
 
 

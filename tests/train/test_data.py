@@ -20,11 +20,11 @@ from tierserve.errors import TierserveError
 from tierserve_train.data import preparing, workers
 from tierserve_train.data.batches import Batches
 from tierserve_train.data.formats import text_files
-from tierserve_train.data.preparing import Reading, prepare
+from tierserve_train.data.preparing import ReadOptions, prepare
 from tierserve_train.data.shards import apply_markers
 from tierserve_train.data.shuffle import shuffled
 from tierserve_train.data.store import open_corpus
-from tierserve_train.data.text import TextCorpus
+from tierserve_train.data.text_corpus import TextCorpus
 
 TEXTS = ["Zoë woke.\nIt was\u2028late.", "The end"]
 LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS).encode()
@@ -231,7 +231,7 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
     for number, count in enumerate((600, 600, 6000)):  # the first pays for imports
         path.write_text(json.dumps(stories(count)))
         tracemalloc.start()
-        prepare([path], tmp_path / str(number), BYTES, vocab_size=272, seq_len=8, reading=Reading(workers=1))
+        prepare([path], tmp_path / str(number), BYTES, vocab_size=272, seq_len=8, reading=ReadOptions(workers=1))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 2 * peaks[1]  # how many results wait at the peak is a matter of timing

@@ -17,11 +17,11 @@ from tests.train.data_files import BYTES, arrow, parquet
 from tests.train.training import GOLDEN, assert_same_weights, command, refusal, stories, write_jsonl
 from tierserve.errors import TierserveError
 from tierserve_train.data.batches import Batches
-from tierserve_train.data.documents import Documents
 from tierserve_train.data.inputs import Inputs
 from tierserve_train.data.mixture import mixture
+from tierserve_train.data.reader import DocumentReader
 from tierserve_train.data.sources import expand
-from tierserve_train.data.text import TextCorpus
+from tierserve_train.data.text_corpus import TextCorpus
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +41,7 @@ def read(source, split="train"):
     """The texts, and what the user was told."""
     told = []
     paths = expand([Path(source)], split, told.append)
-    return [piece.text for path in paths for _, piece in Documents().read(path) if piece.text], " ".join(told)
+    return [piece.text for path in paths for _, piece in DocumentReader().read(path) if piece.text], " ".join(told)
 
 
 def test_a_tree_gives_its_data_in_order_and_names_the_rest():

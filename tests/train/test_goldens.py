@@ -12,7 +12,7 @@ from tierserve.model.layout import tier_parameters
 from tierserve.model.module import Supernet
 from tierserve_train.config import Config, Optim
 from tierserve_train.learning import mu
-from tierserve_train.learning.learner import Learner, Start
+from tierserve_train.learning.learner import InitialWeights, Learner
 from tierserve_train.learning.selection import select
 from tierserve_train.learning.world import World
 from tierserve_train.presets import PRESETS
@@ -46,7 +46,7 @@ def golden_learner(case, settings):
         "system": {"micro_batch": 3},  # does not divide the batch of four
     }
     spec = parse_spec(read(case, "model.json") | settings.get("model_overrides", {}))
-    start = Start(load_file(GOLDEN / case / "model.safetensors"))
+    start = InitialWeights(load_file(GOLDEN / case / "model.safetensors"))
     learner = Learner(spec, parse(Config, recipe), World(torch.device("cpu")), start)
     learner.initialise()
     return learner
@@ -116,7 +116,7 @@ def test_every_model_of_the_paper_is_a_preset(name):
 
 
 def test_random_tensors_are_truncated_normals_of_their_own():
-    first, second = (mu.initial_value(name, torch.Size([300, 300]), mu.Rule(std=0.01), 0) for name in ("a", "b"))
+    first, second = (mu.initial_value(name, torch.Size([300, 300]), mu.TensorRule(std=0.01), 0) for name in ("a", "b"))
     assert 0.029 < first.abs().max() <= 0.03
     assert first.std() == pytest.approx(0.01 * 0.9866, rel=0.01)  # the variance is not corrected
     assert not torch.equal(first, second)

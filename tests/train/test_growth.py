@@ -25,7 +25,7 @@ def test_a_new_tier_starts_as_the_tier_below_and_can_leave_it(name):
     # The norm's epsilon counts for a little more at the greater width.
     model = noisy_model(VARIANTS[name] | {"n_layers": 1, "norm_eps": 1e-7})
     spec, ids = growth.grown_spec(model.spec), torch.arange(20).view(2, 10)
-    learner = Learner(spec, Config(), World(torch.device("cpu")), growth.growing(model, spec))
+    learner = Learner(spec, Config(), World(torch.device("cpu")), growth.start_as_tier_below(model, spec))
     learner.initialise()
     below, new = spec.tiers[-2:]
     torch.testing.assert_close(learner.module(ids, new), learner.module(ids, below), atol=1e-4, rtol=0)

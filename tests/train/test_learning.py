@@ -16,7 +16,7 @@ from tierserve.model.config import parse_spec
 from tierserve.model.module import Supernet
 from tierserve_train.config import Config, Objective, Optim, Schedule, System
 from tierserve_train.learning import losses
-from tierserve_train.learning.learner import Diverged, Learner, Start
+from tierserve_train.learning.learner import Diverged, InitialWeights, Learner
 from tierserve_train.learning.selection import select
 from tierserve_train.learning.world import World
 
@@ -28,7 +28,7 @@ FIVE_TIERS = parse_spec({})
 
 def learner_for(case, model=(), dtype=torch.float32, teacher=None, **tables):
     spec = parse_spec(json.loads((GOLDEN / case / "model.json").read_text()) | dict(model))
-    start = Start(load_file(GOLDEN / case / "model.safetensors"))
+    start = InitialWeights(load_file(GOLDEN / case / "model.safetensors"))
     learner = Learner(spec, Config(**tables), World(torch.device("cpu"), dtype), start, teacher=teacher)
     learner.initialise()
     return learner

@@ -6,8 +6,8 @@ import torch
 
 from tests.train.training import SHORT, assert_same_weights, command, contents, refusal, stop_at, weights
 from tierserve_train.runs.checkpoints import saved
+from tierserve_train.runs.model_loader import open_trained
 from tierserve_train.runs.monitor import read_metrics
-from tierserve_train.runs.trained import open_trained
 
 
 def factors(out):
@@ -45,7 +45,7 @@ def test_a_cooldown_begins_at_the_resumed_step(run, tmp_path, monkeypatch, capsy
     assert_same_weights(tmp_path / "cooled", tmp_path / "short")
 
 
-def test_kept_checkpoints_outlast_pruning_and_later_sittings(run, tmp_path, monkeypatch, capsys):
+def test_kept_checkpoints_outlast_pruning_and_resuming(run, tmp_path, monkeypatch, capsys):
     arguments = [*run, "--set", "system.checkpoint_every=2", "--out", tmp_path]
     stop_at(4, monkeypatch, *arguments, "--keep", 1, 7)
     assert "choose among 1, 2, 4" in refusal(capsys, *arguments, "--keep", 3)

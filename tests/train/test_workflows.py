@@ -13,8 +13,8 @@ from tests.folders import CHATML
 from tests.train.test_chat_tuning import lines, talk
 from tests.train.training import SHORT, assert_same_weights, command, contents, evaluated, refusal, stop_at
 from tierserve.model.tokenization.vocabulary import read_vocabulary
-from tierserve_train.data.chat import DEFAULT_TEMPLATE
-from tierserve_train.runs.trained import open_trained
+from tierserve_train.data.chat_tokenizer import DEFAULT_TEMPLATE
+from tierserve_train.runs.model_loader import open_trained
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from tierserve.model.model import Model
 from tierserve.model.spec import Spec
 from tierserve_train.config import Config
 from tierserve_train.learning.frozen import FrozenModel
-from tierserve_train.learning.memory import fitting_sequences, measure_needs, parameter_counts, probe
+from tierserve_train.learning.memory import fitting_sequences, measure_needs, one_layer_learner, parameter_counts
 from tierserve_train.learning.selection import select
 from tierserve_train.learning.world import World
 from tierserve_train.progress import table
@@ -20,8 +20,8 @@ from tierserve_train.progress import table
 def dry_run(spec: Spec, config: Config, world: World, teacher: Model | None = None) -> str:
     layers, seq_len, steps = spec.n_layers, config.data.seq_len or spec.seq_len, config.schedule.steps
     frozen = FrozenModel(teacher, world.device, world.dtype).loaded() if teacher else None
-    learner = probe(spec, config, world)
-    needs = measure_needs(spec, config, world, learner, taught=bool(teacher))
+    learner = one_layer_learner(spec, config, world)
+    needs = measure_needs(spec, config, world, learner, has_teacher=bool(teacher))
     learner.most_sequences = fitting_sequences(config, world, lambda: needs)
     share = config.data.batch_size / world.size
     sequences = learner.micro_batch(max(1, int(share)), seq_len)
@@ -32,7 +32,7 @@ def dry_run(spec: Spec, config: Config, world: World, teacher: Model | None = No
         inputs = ids.to(world.device) % teacher.spec.vocab_size
         teaching = _seconds(lambda: float(frozen.top_head(inputs).features[0, 0])) * share / sequences
         head = frozen.top_head(inputs)
-        learner.teacher = lambda _: head  # the probe's time is multiplied by the layers, and the teacher's is not
+        learner.teacher = lambda _: head  # timed above, as only the layer's time is multiplied by the depth
         weights = tier_parameters(teacher.spec, teacher.spec.tiers[-1]) * world.dtype.itemsize
         teacher_line = f"Teacher     {teacher.name}, whose weights take a further {_size(weights)} on every rank\n"
 

@@ -50,7 +50,7 @@ def commit(path: Path) -> None:
 
 
 def discard(folder: Path) -> None:
-    """Takes the folder's name away first, so that a crash leaves no half of it under that name."""
+    """Renames the folder before deleting it, so that a crash leaves no half-deleted folder under its name."""
     if folder.exists():
         doomed = folder.with_name(f"{folder.name}.old")
         shutil.rmtree(doomed, ignore_errors=True)
@@ -74,10 +74,10 @@ def new_folder(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system drops the lock when its holder dies, so none is ever stale.
+    """The system drops the lock when its holder dies, so a lock is never stale.
 
     NFS passes a lock on to other machines only for a regular file that is open for writing. The file stays
-    afterwards, as a process could otherwise lock it just when it loses its name.
+    afterwards, since another process could lock it at the moment that it is deleted.
     """
     with (folder / LOCK_FILE).open("a") as file:
         try:

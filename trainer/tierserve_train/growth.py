@@ -15,14 +15,14 @@ from tierserve.model import effective
 from tierserve.model.layout import tensor_shapes
 from tierserve.model.model import LazyWeights, Model
 from tierserve.model.spec import Spec
-from tierserve_train.learning.learner import Start
+from tierserve_train.learning.learner import InitialWeights
 
 
-def fine_tuning(model: Model, spec: Spec) -> Start:
+def fine_tuning_start(model: Model, spec: Spec) -> InitialWeights:
     """`spec` is the model's own, after whatever the recipe changed."""
     if tensor_shapes(spec) != tensor_shapes(model.spec):
         raise ModelError(f"The recipe's [model] changes the tensors of {model.name}: leave those keys out.")
-    return Start(model.weights)
+    return InitialWeights(model.weights)
 
 
 def grown_spec(spec: Spec, size: int | None = None) -> Spec:
@@ -52,16 +52,16 @@ def grown_spec(spec: Spec, size: int | None = None) -> Spec:
     )
 
 
-def growing(model: Model, spec: Spec) -> Start:
+def start_as_tier_below(model: Model, spec: Spec) -> InitialWeights:
     """The new tier starts as the old top one. Its copy of that tier's readout is trained already, so is frozen too.
 
-    Left free, the copy is shaken by the first steps, and the new tier falls behind the one below it.
+    If the copy were trained, the first steps would disturb it, and the new tier would fall behind the one below.
     """
-    start, copy = around(model, spec), {"readout.weight": tensor_shapes(model.spec)["readout.weight"]}
-    return Start(start.weights, {**start.frozen, **copy}, LazyWeights(_as_tier_below(model, spec)))
+    start, copy = random_start(model, spec), {"readout.weight": tensor_shapes(model.spec)["readout.weight"]}
+    return InitialWeights(start.weights, {**start.frozen, **copy}, LazyWeights(_as_tier_below(model, spec)))
 
 
-def around(model: Model, spec: Spec) -> Start:
+def random_start(model: Model, spec: Spec) -> InitialWeights:
     """Every old tensor, frozen, under the name that it has in the grown `spec`. The new shell is left random."""
     old, new, top = tensor_shapes(model.spec), tensor_shapes(spec), model.spec.supported[-1]
     readers: dict[str, Callable[[], Tensor]] = {
@@ -74,7 +74,7 @@ def around(model: Model, spec: Spec) -> Start:
         del readers["final_norm.weight"]
         readers |= {f"final_norms.{size}.weight": partial(_gain, model, size) for size in model.spec.trained}
     frozen = {name: old.get(name) or new[name] for name in readers}
-    return Start(LazyWeights(readers), frozen)
+    return InitialWeights(LazyWeights(readers), frozen)
 
 
 def began_at_random(spec: Spec, frozen: Container[str]) -> bool:
@@ -114,7 +114,8 @@ def _as_tier_below(model: Model, spec: Spec) -> dict[str, Callable[[], Tensor]]:
             row[: block.shape[1]] += block.float().sum(0) / width
         return row.expand(shape)
 
-    # These write the residual stream. What an RMS norm turns into zero is zero, and a layer norm, the others' mean.
+    # These tensors write the new features of the residual stream, which must be zero after the norm. So they write
+    # zero under an RMS norm, and the mean of the old features under a layer norm.
     values["embed.weight"] = embedding
     for layer, name in product(range(spec.n_layers), ("attn.out", "mlp.w2")):
         matrix = f"blocks.{layer}.{name}"

@@ -85,7 +85,7 @@ def _small_presets() -> dict[str, Table]:
             family = name.partition("-119m")[0]
             width = f"-d{narrow['base_width']}" if family == "standalone" else ""
             presets[f"{family}-small{width}"] = _recipe(narrow, rest)
-    # The paper's StairFormer matches the others at its top tier only. The top five of nine stairs match at all five.
+    # The paper's StairFormer matches the others at its top tier only. Here its top five of nine match at all five.
     presets["stairformer-small"]["model"] |= {
         "base_width": 32,
         "head_dim": 32,

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from tierserve.model.model import Model
     from tierserve_train.data.corpus import Corpus
     from tierserve_train.data.inputs import Inputs
-    from tierserve_train.data.preparing import Reading
+    from tierserve_train.data.preparing import ReadOptions
 
 DATA_HELP = "text or conversations: files, folders, patterns, prepared folders or Hugging Face data sets"
 
@@ -36,10 +36,10 @@ def add_inputs(command: ArgumentParser) -> None:
     command.add_argument("--no-packing", action="store_true", help="give each conversation a sequence of its own")
 
 
-def reading(args: Namespace) -> "Reading":
-    from tierserve_train.data.preparing import Reading
+def reading(args: Namespace) -> "ReadOptions":
+    from tierserve_train.data.preparing import ReadOptions
 
-    return Reading(args.text_field, args.chat_template, args.skip_unanswered, args.workers)
+    return ReadOptions(args.text_field, args.chat_template, args.skip_unanswered, args.workers)
 
 
 def inputs(args: Namespace) -> "Inputs":
@@ -49,9 +49,9 @@ def inputs(args: Namespace) -> "Inputs":
 
 
 def corpus_to_score(args: Namespace, paths: list[Path], model: "Model", scratch: Path) -> "Corpus":
-    from tierserve_train.data.inputs import tokenized
+    from tierserve_train.data.inputs import scoring_corpus
 
-    return tokenized(paths, scratch / "corpus", model.vocabulary, model.spec, reading(args))
+    return scoring_corpus(paths, scratch / "corpus", model.vocabulary, model.spec, reading(args))
 
 
 def _template(name: str) -> str:

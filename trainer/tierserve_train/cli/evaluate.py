@@ -32,13 +32,13 @@ def add_scoring(command: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from tierserve_train.runs.trained import open_trained
+    from tierserve_train.runs.model_loader import open_trained
 
-    scores = scored(open_trained(args.model, args.tokenizer)[0], args.data, args)
+    scores = score_files(open_trained(args.model, args.tokenizer)[0], args.data, args)
     print(json.dumps(asdict(scores), indent=2) if args.json else f"{scores}\n\nOver {scores.tokens:,} tokens.")
 
 
-def scored(model: "Model", paths: list[Path], args: Namespace) -> "Scores":
+def score_files(model: "Model", paths: list[Path], args: Namespace) -> "Scores":
     from tierserve_train.config import System
     from tierserve_train.learning.world import World
     from tierserve_train.scoring import score

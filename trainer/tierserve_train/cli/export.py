@@ -7,12 +7,19 @@ from pathlib import Path
 
 from tierserve.errors import TierserveError
 from tierserve_train.cli.data_options import add_data
-from tierserve_train.cli.evaluate import add_scoring, scored
+from tierserve_train.cli.evaluate import add_scoring, score_files
 from tierserve_train.cli.options import MODEL_HELP, count
 from tierserve_train.progress import say
 
-WRITING = ("step", "dtype", "license", "valid", "tokenizer", "chat_template")  # the flags that change what is written
-SCORING = ("text_field", "skip_unanswered", "seq_len", "max_tokens")  # those that apply only to --valid
+WRITE_FLAGS = (
+    "step",
+    "dtype",
+    "license",
+    "valid",
+    "tokenizer",
+    "chat_template",
+)  # the flags that change what is written
+VALID_FLAGS = ("text_field", "skip_unanswered", "seq_len", "max_tokens")  # those that apply only to --valid
 
 
 def add_arguments(command: ArgumentParser) -> None:
@@ -47,11 +54,11 @@ def run(args: Namespace) -> None:
         raise TierserveError("--public is for an upload: add --push-to-hub OWNER/NAME.")
     elif not args.out:
         raise TierserveError("Give --out DIR to write the export in.")
-    if not args.valid and (given := _given(args, SCORING)):
+    if not args.valid and (given := _given(args, VALID_FLAGS)):
         say(f"{given[0]} was not used: it applies to the data of --valid.")
     if args.out:
         _write(args)
-    elif given := _given(args, WRITING):
+    elif given := _given(args, WRITE_FLAGS):
         raise TierserveError(f"Without --out an export is uploaded as it is: give --out, or leave out {given[0]}.")
     else:
         upload.check_export(Path(args.model))
@@ -66,12 +73,12 @@ def _given(args: Namespace, names: Sequence[str]) -> list[str]:
 def _write(args: Namespace) -> None:
     import torch
 
-    from tierserve_train.data.chat import chat_vocabulary
-    from tierserve_train.publishing.choice import choose
+    from tierserve_train.data.chat_tokenizer import chat_vocabulary
+    from tierserve_train.publishing.checkpoint_selection import select_weights
     from tierserve_train.publishing.folder import publish
 
-    model, checkpoint, account = choose(args.model, args.step, args.tokenizer)
-    print(account, flush=True)
+    model, checkpoint, message = select_weights(args.model, args.step, args.tokenizer)
+    print(message, flush=True)
     if args.chat_template:
         model = replace(model, vocabulary=chat_vocabulary(model.vocabulary, args.chat_template))
         args.chat_template = None  # it is now the model's own, and --valid need not hold conversations
@@ -79,6 +86,6 @@ def _write(args: Namespace) -> None:
     scores = None
     if args.valid:
         rounded = {name: model.weights[name].to(dtype) for name in model.weights}
-        scores = scored(replace(model, weights=rounded), args.valid, args)
+        scores = score_files(replace(model, weights=rounded), args.valid, args)
     publish(model, args.out, dtype, checkpoint, scores, args.license)
     print(f"Wrote {args.out}. Add your data's origin and licence to its README.md before you make it public.")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tierserve_train.cli.data_options import inputs
 from tierserve_train.cli.options import MODEL_HELP, OTHER_TOKENIZER_HELP, count
-from tierserve_train.cli.training import add_steering, add_training, carry_out, check_new_out, recipe_changes
+from tierserve_train.cli.training import add_steering, add_training, check_new_out, recipe_changes, run_job
 
 
 def add_arguments(command: ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def run(args: Namespace) -> None:
     from tierserve_train.runs import checkpoints
     from tierserve_train.runs.job import Job
     from tierserve_train.runs.lineage import Origin
-    from tierserve_train.runs.trained import open_trained
+    from tierserve_train.runs.model_loader import open_trained
 
     name, changes = recipe_changes(args, args.config)
     if "model" in changes:
@@ -36,11 +36,11 @@ def run(args: Namespace) -> None:
     model, _ = open_trained(args.model, args.tokenizer)
     spec = growth.grown_spec(model.spec, args.size)
     begun = next(reversed(checkpoints.saved(args.out)), None) if args.out else None
-    random_start = begun is not None and growth.began_at_random(begun.spec, begun.frozen or {})
-    if begun and random_start:
+    began_at_random = begun is not None and growth.began_at_random(begun.spec, begun.frozen or {})
+    if begun and began_at_random:
         spec = replace(spec, readout=begun.spec.readout, separate_terminal_norms=begun.spec.separate_terminal_norms)
     config = build_config(merge(preset(name) if name else {}, GROW) | {"model": spec_json(spec)}, changes, args.steps)
     if config.objective.selection != "max":
         raise ConfigError("`grow` trains the new tier alone: leave objective.selection out.")
-    start = (growth.around if random_start else growth.growing)(model, spec)
-    carry_out(Job(config, inputs(args), model.vocabulary, start, origin=Origin.of("grown", model)), args)
+    start = (growth.random_start if began_at_random else growth.start_as_tier_below)(model, spec)
+    run_job(Job(config, inputs(args), model.vocabulary, start, origin=Origin.of("grown", model)), args)

@@ -19,13 +19,13 @@ def add_arguments(command: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from tierserve.model.source import PAPER_VOCAB_SIZE
-    from tierserve_train.data.conversations import ChatCorpus
+    from tierserve_train.data.chat_corpus import ChatCorpus
     from tierserve_train.data.preparing import prepare
     from tierserve_train.data.shards import is_shard_source
     from tierserve_train.data.sources import local_matches
     from tierserve_train.presets import DEFAULT, PRESETS
     from tierserve_train.progress import say
-    from tierserve_train.runs.trained import open_tokenizer
+    from tierserve_train.runs.model_loader import open_tokenizer
 
     first = [*local_matches(args.data[0]), args.data[0]][0]
     usual = PAPER_VOCAB_SIZE if is_shard_source(first) else PRESETS[DEFAULT]["model"]["vocab_size"]

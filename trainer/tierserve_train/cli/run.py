@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from tierserve.errors import TierserveError
 from tierserve_train.cli.data_options import inputs
 from tierserve_train.cli.options import TOKENIZER_HELP
-from tierserve_train.cli.training import add_steering, add_training, carry_out, check_new_out, recipe_changes
+from tierserve_train.cli.training import add_steering, add_training, check_new_out, recipe_changes, run_job
 
 if TYPE_CHECKING:
     from tierserve_train.recipes import Table
@@ -31,14 +31,14 @@ def add_arguments(command: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     name, changes = recipe_changes(args, args.config)
     build = _branch if args.branch_from else _fine_tuning if args.init_from else _pretraining
-    carry_out(build(args, args.preset or name, changes), args)
+    run_job(build(args, args.preset or name, changes), args)
 
 
 def _pretraining(args: Namespace, name: str | None, changes: "Table") -> "Job":
     from tierserve_train.presets import DEFAULT, preset
     from tierserve_train.recipes import build_config
     from tierserve_train.runs.job import Job
-    from tierserve_train.runs.trained import open_tokenizer
+    from tierserve_train.runs.model_loader import open_tokenizer
 
     return Job(build_config(preset(name or DEFAULT), changes, args.steps), inputs(args), open_tokenizer(args.tokenizer))
 
@@ -51,7 +51,7 @@ def _fine_tuning(args: Namespace, name: str | None, changes: "Table") -> "Job":
     from tierserve_train.runs.folder import trained_model_keys
     from tierserve_train.runs.job import Job
     from tierserve_train.runs.lineage import Origin
-    from tierserve_train.runs.trained import open_trained
+    from tierserve_train.runs.model_loader import open_trained
 
     check_new_out(args.init_from, args.out)
     model, _ = open_trained(args.init_from, args.tokenizer)
@@ -60,14 +60,14 @@ def _fine_tuning(args: Namespace, name: str | None, changes: "Table") -> "Job":
         spec = replace(spec, rope_rounding="none")
     own = {"model": spec_json(spec)}
     config = build_config((preset(name) if name else FINE_TUNE) | own, changes, args.steps)
-    start = growth.fine_tuning(model, parse_spec(config.model))
+    start = growth.fine_tuning_start(model, parse_spec(config.model))
     return Job(config, inputs(args), model.vocabulary, start, origin=Origin.of("fine-tuned", model))
 
 
 def _branch(args: Namespace, name: str | None, changes: "Table") -> "Job":
     from tierserve_train.progress import say
     from tierserve_train.runs.branching import branch
-    from tierserve_train.runs.trained import open_trained
+    from tierserve_train.runs.model_loader import open_trained
 
     if name or "model" in changes:
         raise TierserveError(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tierserve_train.cli.data_options import inputs
 from tierserve_train.cli.options import TOKENIZER_HELP, count
-from tierserve_train.cli.training import add_training, open_teacher, recipe_changes, require_data_and_out, taught
+from tierserve_train.cli.training import add_training, open_teacher, recipe_changes, require_data_and_out, with_teacher
 
 
 def add_arguments(command: ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def run(args: Namespace) -> None:
     from tierserve_train.presets import DEFAULT, preset
     from tierserve_train.recipes import build_config, merge
     from tierserve_train.runs.job import Job
-    from tierserve_train.runs.trained import open_tokenizer
+    from tierserve_train.runs.model_loader import open_tokenizer
     from tierserve_train.sweep import Point, grid, summary, sweep
 
     require_data_and_out(args)
@@ -31,5 +31,5 @@ def run(args: Namespace) -> None:
     for label, name, changes in recipes:
         for settings, point in grid(args.grid):
             config = build_config(preset(name or DEFAULT), merge(changes, point), args.steps)
-            jobs.append((Point(label, settings), taught(Job(config, inputs(args), vocabulary), teacher)))
+            jobs.append((Point(label, settings), with_teacher(Job(config, inputs(args), vocabulary), teacher)))
     print(summary(sweep(jobs, args.out, args.jobs)))

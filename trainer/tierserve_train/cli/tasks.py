@@ -44,7 +44,7 @@ def run(args: Namespace) -> None:
         raise TierserveError("This needs lm-evaluation-harness: install tierserve with its `tasks` extra.")
     from tierserve_train.config import System
     from tierserve_train.learning.world import World
-    from tierserve_train.runs.trained import open_trained
+    from tierserve_train.runs.model_loader import open_trained
     from tierserve_train.tasks.harness import run_tasks
 
     world = World.alone(System(device=args.device, precision="float32"))

@@ -55,7 +55,7 @@ def check_new_out(model: str, out: Path | None) -> None:
         raise TierserveError(f"{out} holds the model to start from, which is never overwritten: choose another --out.")
 
 
-def taught(job: "Job", teacher: "Model | None") -> "Job":
+def with_teacher(job: "Job", teacher: "Model | None") -> "Job":
     """A job takes its teacher's tokenizer and chat template where it has none of its own."""
     from tierserve_train.data.tokenizer import role_template
 
@@ -67,12 +67,12 @@ def taught(job: "Job", teacher: "Model | None") -> "Job":
 
 
 def open_teacher(args: Namespace) -> "Model | None":
-    from tierserve_train.runs.trained import open_trained
+    from tierserve_train.runs.model_loader import open_trained
 
     return open_trained(args.teacher)[0] if args.teacher else None
 
 
-def carry_out(job: "Job", args: Namespace) -> None:
+def run_job(job: "Job", args: Namespace) -> None:
     from tierserve.model.layout import tier_parameters
     from tierserve_train.estimate import dry_run
     from tierserve_train.learning.world import join_world
@@ -80,7 +80,7 @@ def carry_out(job: "Job", args: Namespace) -> None:
     from tierserve_train.runs.steering import Steering
     from tierserve_train.runs.train import train
 
-    job = replace(taught(job, open_teacher(args)), steering=Steering(args.lr, args.cooldown))
+    job = replace(with_teacher(job, open_teacher(args)), steering=Steering(args.lr, args.cooldown))
     with join_world(job.config.system) as world:
         if args.dry_run:
             report = dry_run(job.spec(job.inputs.prepared_vocabulary()), job.config, world, job.teacher)

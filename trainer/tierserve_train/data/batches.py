@@ -31,7 +31,7 @@ class Batches:
         return self._rows.count
 
     def for_step(self, step: int) -> Batch:
-        """This rank's share."""
+        """This rank's share of the step's batch."""
         first = (step - 1) * self.batch_size
         numbers = range(first + self.rank, first + self.batch_size, self.ranks)
         return self._batch([self._rows.drawn(number, self.seed) for number in numbers], len(numbers))

@@ -31,13 +31,13 @@ class Rows(ABC):
 
     @abstractmethod
     def in_order(self, tokens: int | None) -> Iterator[Callable[[], Row]]:
-        """Rows that predict each of about the first `tokens` once. A rank reads only those that it calls."""
+        """Rows that predict each of about the first `tokens` once. Each is lazy, so a rank reads only its own."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Corpus(ABC):
     vocabulary: Vocabulary
-    id_limit: int  # above every id
+    id_limit: int  # the largest id, plus one
     text_bytes: float  # of the text that the targets spell
     targets: float  # how many tokens are predicted
 

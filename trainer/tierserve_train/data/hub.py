@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from tierserve.model.formats.hub import LISTING_TIMEOUT, is_hub_id
 from tierserve_train import files
-from tierserve_train.data.documents import READERS
 from tierserve_train.data.errors import DataError, optional
 from tierserve_train.data.formats.text_files import kind
+from tierserve_train.data.reader import READERS
 from tierserve_train.data.splits import DATA_KINDS, Split, by_split, is_data, preferred
 
 # A `Path` keeps one of the prefix's two slashes.
@@ -45,7 +45,7 @@ def parse(source: Path) -> Name | None:
 
 
 def download(name: Name, split: Split, tell: Callable[[str], object]) -> list[Path]:
-    """Into the usual cache, all from one commit. When the hub is out of reach, the last whole copy serves."""
+    """Into the usual cache, all from one commit. When the hub is out of reach, the last whole copy is used."""
     client, errors = optional("huggingface_hub"), optional("huggingface_hub.errors")
     cache = Path(client.constants.HF_HUB_CACHE)
     # The cache alone cannot say whether a download was finished, and half a data set must not pass for the whole.

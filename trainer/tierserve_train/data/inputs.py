@@ -12,11 +12,11 @@ from tierserve.model.spec import Spec
 from tierserve_train.config import Data
 from tierserve_train.data.corpus import Corpus
 from tierserve_train.data.errors import DataError
-from tierserve_train.data.opening import Opener, chats_of, check_one_template, parts_of, prepared_folders
-from tierserve_train.data.preparing import Reading
+from tierserve_train.data.loader import CorpusLoader, chat_parts, check_one_template, parts_of, prepared_folders
+from tierserve_train.data.preparing import ReadOptions
 from tierserve_train.data.sources import fingerprint, name_of
 from tierserve_train.data.store import open_corpus
-from tierserve_train.data.text import TextCorpus
+from tierserve_train.data.text_corpus import TextCorpus
 from tierserve_train.progress import say
 
 
@@ -25,7 +25,7 @@ class Inputs:
     data: Sequence[Path]
     valid: Sequence[Path] = ()
     weights: Sequence[float] = ()  # one for each of `data`
-    reading: Reading = field(default_factory=Reading)
+    reading: ReadOptions = field(default_factory=ReadOptions)
     packing: bool = True
     _said: set[str] = field(default_factory=set, compare=False, repr=False)
 
@@ -61,15 +61,15 @@ class Inputs:
 
     def corpora(self, cache: Path, vocabulary: Vocabulary | None, spec: Spec, recipe: Data) -> tuple[Corpus, Corpus]:
         """The training and the validation tokens. Text is tokenized into `cache` the first time."""
-        # The recipe's default, unlike the flag, does not say that the user chose a column.
+        # The recipe's default of "text" means `text` or `messages`, unless --text-field asked for it.
         named = recipe.text_field if recipe.text_field != Data.text_field or self.reading.field else None
-        opener = Opener(spec, replace(self.reading, field=named), self.packing)
-        train = opener.corpus(self.data, self.weights, cache / "train", vocabulary, "train")
+        loader = CorpusLoader(spec, replace(self.reading, field=named), self.packing)
+        train = loader.corpus(self.data, self.weights, cache / "train", vocabulary, "train")
         _check_template_is_used(self.reading, train)
         if self.valid:
-            valid = opener.corpus(self.valid, (), cache / "valid", train.vocabulary, "validation")
-            if chats_of(train):
-                check_one_template([*chats_of(train), *chats_of(valid)])
+            valid = loader.corpus(self.valid, (), cache / "valid", train.vocabulary, "validation")
+            if chat_parts(train):
+                check_one_template([*chat_parts(train), *chat_parts(valid)])
         else:
             train, valid = train.split(recipe.valid_tokens)
         seq_len = recipe.seq_len or spec.seq_len
@@ -79,14 +79,14 @@ class Inputs:
                     f"There are {len(part.ids)} tokens to train on{' in a part of the mix' * (part is not train)}, "
                     f"and one sequence takes {seq_len + 1}: give more text, or lower data.seq_len."
                 )
-        if not (self.packing or chats_of(train)):
+        if not (self.packing or chat_parts(train)):
             self._say_once("--no-packing was not used: it applies to conversations, and the data has none.")
-        if chats_of(train) and self.reading.teacher_template not in (None, train.vocabulary.chat_template):
+        if chat_parts(train) and self.reading.teacher_template not in (None, train.vocabulary.chat_template):
             self._say_once(
                 "The teacher has another chat template than these conversations, so it may not end its answers as "
                 "they do. To train on its template, give the teacher as the --tokenizer of `run` and of any `prepare`."
             )
-        if long := sum(part.longer_than(seq_len) for part in chats_of(train)):
+        if long := sum(part.longer_than(seq_len) for part in chat_parts(train)):
             self._say_once(
                 f"{long:,} of the conversations are longer than the sequence of {seq_len:,} tokens. They are trained "
                 "in overlapping windows, so their later answers do not see how they began."
@@ -99,15 +99,17 @@ class Inputs:
         self._said.add(note)
 
 
-def tokenized(sources: Sequence[Path], cache: Path, vocabulary: Vocabulary, spec: Spec, reading: Reading) -> Corpus:
+def scoring_corpus(
+    sources: Sequence[Path], cache: Path, vocabulary: Vocabulary, spec: Spec, reading: ReadOptions
+) -> Corpus:
     """Data to score a model on. A conversation has a row to itself, as it has when it is served."""
-    corpus = Opener(spec, reading, packing=False).corpus(sources, (), cache, vocabulary, "validation")
+    corpus = CorpusLoader(spec, reading, packing=False).corpus(sources, (), cache, vocabulary, "validation")
     _check_template_is_used(reading, corpus)
     return corpus
 
 
-def _check_template_is_used(reading: Reading, corpus: Corpus) -> None:
-    if reading.chat_template and not chats_of(corpus):
+def _check_template_is_used(reading: ReadOptions, corpus: Corpus) -> None:
+    if reading.chat_template and not chat_parts(corpus):
         raise DataError("--chat-template lays out conversations, and the data has none: leave it out.")
     if reading.chat_template and reading.chat_template != corpus.vocabulary.chat_template:
         raise DataError("The conversations were prepared with another template: give --chat-template to `prepare`.")

@@ -3,7 +3,7 @@
 import hashlib
 
 
-def noise(*key: int) -> int:
+def keyed_random(*key: int) -> int:
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest())
 
 
@@ -13,6 +13,6 @@ def shuffled(index: int, count: int, *key: int) -> int:
     while True:
         left, right = divmod(index, 1 << bits)
         for turn in range(4):
-            left, right = right, left ^ noise(*key, turn, right) % (1 << bits)
+            left, right = right, left ^ keyed_random(*key, turn, right) % (1 << bits)
         if (index := left << bits | right) < count:
             return index

@@ -44,13 +44,13 @@ def local_matches(source: Path) -> list[Path]:
 
 
 def name_of(source: Path) -> str:
-    """With no folder of this machine."""
+    """The name for a model card: a file's name without its path, or a data set's id."""
     name = None if local_matches(source) else hub.parse(source)
     return str(name) if name else source.name or source.resolve().name
 
 
 def fingerprint(sources: Sequence[Path], split: Split) -> list[str]:
-    """Tells sources apart by their content, wherever they lie."""
+    """A digest of each file's content, so that moving the data does not change a run's identity."""
     digests = []
     for path in expand(sources, split):
         parts = [path / RECORD_FILE] if is_corpus(path) else sorted(path.glob("*.tar")) if path.is_dir() else [path]

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import Literal
 
-from tierserve_train.data.documents import READERS
 from tierserve_train.data.formats.text_files import kind
+from tierserve_train.data.reader import READERS
 
 Split = Literal["train", "validation"]  # what the data is wanted for
 

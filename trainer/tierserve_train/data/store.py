@@ -14,10 +14,10 @@ from tierserve.model.model import Vocabulary
 from tierserve.model.tokenization.tokenizer import TOKENIZER_FILE
 from tierserve.model.tokenization.vocabulary import read_vocabulary
 from tierserve_train import files
-from tierserve_train.data.conversations import ChatCorpus
+from tierserve_train.data.chat_corpus import ChatCorpus
 from tierserve_train.data.corpus import Ids, write_vocabulary
 from tierserve_train.data.errors import DataError
-from tierserve_train.data.text import TextCorpus
+from tierserve_train.data.text_corpus import TextCorpus
 from tierserve_train.progress import progress_bar
 
 RECORD_FILE = "corpus.json"

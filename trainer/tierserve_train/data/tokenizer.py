@@ -6,8 +6,8 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from tierserve.model.model import Vocabulary
-from tierserve_train.data.documents import Documents
 from tierserve_train.data.errors import DataError
+from tierserve_train.data.reader import DocumentReader
 
 END_OF_TEXT = "<|endoftext|>"
 SAMPLE_CHARACTERS = 2**26  # enough for 50,000 merges, and it bounds the trainer's table of words
@@ -18,7 +18,7 @@ PARAGRAPHS_TEMPLATE = (
 )
 
 
-def train_vocabulary(paths: Sequence[Path], documents: Documents, size: int) -> Vocabulary:
+def train_vocabulary(paths: Sequence[Path], reader: DocumentReader, size: int) -> Vocabulary:
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     if size <= len(alphabet):
         raise DataError(f"A new tokenizer needs a vocabulary of {len(alphabet) + 1} or more, not {size}.")
@@ -28,7 +28,7 @@ def train_vocabulary(paths: Sequence[Path], documents: Documents, size: int) -> 
     trainer = trainers.BpeTrainer(
         vocab_size=size, special_tokens=[END_OF_TEXT], initial_alphabet=alphabet, show_progress=False
     )
-    tokenizer.train_from_iterator(_sample(paths, documents), trainer)
+    tokenizer.train_from_iterator(_sample(paths, reader), trainer)
     return Vocabulary(tokenizer, (0,), 0, PARAGRAPHS_TEMPLATE, eos_token=END_OF_TEXT)
 
 
@@ -47,11 +47,11 @@ def role_template(vocabulary: Vocabulary) -> str | None:
     return None if vocabulary.chat_template == PARAGRAPHS_TEMPLATE else vocabulary.chat_template or None
 
 
-def _sample(paths: Sequence[Path], documents: Documents) -> Iterator[str]:
+def _sample(paths: Sequence[Path], reader: DocumentReader) -> Iterator[str]:
     """An equal share from the start of every file."""
     for path in paths:
         left = SAMPLE_CHARACTERS // len(paths)
-        for _, document in documents.read(path):
+        for _, document in reader.read(path):
             yield from document.text.split(END_OF_TEXT)
             if (left := left - len(document.text)) <= 0:
                 break

@@ -16,7 +16,7 @@ from tierserve_train.data.errors import DataError
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-FEW_TASKS = 8  # so few are done sooner than processes start
+FEW_TASKS = 8  # up to this many are done in this process, which is faster than starting workers
 AHEAD = 2  # tasks that wait for each worker; this is what bounds the memory
 
 _work: Callable[[Any], Any]  # in a worker

@@ -37,7 +37,7 @@ def token_flops(spec: Spec, sizes: Sequence[int], seq_len: int) -> int:
 
 
 def peak_flops(world: World, system: System) -> float:
-    """Of one rank: as the recipe says, or the data sheet, or else as a large matrix product shows."""
+    """One rank's peak FLOP/s: from the recipe, or the data sheet, or else a large matrix product."""
     if system.peak_tflops:
         return system.peak_tflops * 1e12
     if world.device.type == "cuda" and world.dtype == torch.bfloat16:
@@ -49,7 +49,7 @@ def peak_flops(world: World, system: System) -> float:
 
 @cache
 def product_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The best of a few tries."""
+    """The FLOP/s of a large matrix product, as the best of a few tries."""
     side = 8192 if device.type == "cuda" else 768
     x, seconds = torch.rand(side, side, generator=torch.Generator().manual_seed(0)).to(device, dtype), []
     for _ in range(5):

@@ -32,7 +32,7 @@ class FrozenModel:
 
     @torch.no_grad()
     def heads(self, ids: Tensor, tiers: Sequence[Tier]) -> Iterator[Head]:
-        """For each tier, with a row for each of `ids` [sequences, positions]. Nested tiers share one pass."""
+        """A head for each tier, with a row for each of `ids` [sequences, positions]. Nested tiers share one pass."""
         network = self.network
         shared = None if self.spec.type == "dense" else forward(network, _Pass(self, ids, tiers[-1]))
         for tier in tiers:
@@ -42,7 +42,7 @@ class FrozenModel:
             yield Head((features * block.scale).flatten(0, 1).to(self.dtype), self.matrix(block.read))
 
     def loaded(self) -> Self:
-        """With its top tier on the device, so that what is free there can be measured."""
+        """Moves its top tier to the device now, so that what is free there can be measured."""
         self.top_head(torch.zeros(1, 1, dtype=torch.long, device=self.device))
         return self
 

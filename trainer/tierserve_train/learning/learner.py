@@ -13,9 +13,9 @@ from tierserve.model.module import Supernet
 from tierserve.model.spec import Spec
 from tierserve_train.config import Config
 from tierserve_train.learning import mu
-from tierserve_train.learning.lessons import oracle_beta
 from tierserve_train.learning.losses import IGNORED, Head
 from tierserve_train.learning.objective import TERMS, JointLoss
+from tierserve_train.learning.soft_targets import oracle_beta
 from tierserve_train.learning.world import World, local, local_rows, parallelise
 
 Batch = tuple[Tensor, Tensor]  # inputs and targets, each [sequences, positions]
@@ -27,12 +27,12 @@ class Diverged(TierserveError):
 
 
 @dataclass(frozen=True)
-class Start:
+class InitialWeights:
     """Weights to start from. Each fills the top left corner of the tensor of its name, and the rest is random."""
 
     weights: Mapping[str, Tensor] = field(default_factory=dict)
     frozen: Mapping[str, Sequence[int]] = field(default_factory=dict)  # the shapes of corners that never change
-    derived: Mapping[str, Tensor] = field(default_factory=dict)  # follow from `weights`, which lie on top of them
+    derived: Mapping[str, Tensor] = field(default_factory=dict)  # computed from `weights`, and written before them
 
 
 @dataclass(frozen=True)
@@ -59,14 +59,14 @@ class Learner:
         spec: Spec,
         config: Config,
         world: World,
-        start: Start | None = None,
+        start: InitialWeights | None = None,
         most_sequences: int | None = None,
         teacher: Teacher | None = None,
     ) -> None:
         self.teacher = teacher
         self.most_sequences = most_sequences  # that the device has room for at once
-        self.spec, self.config, self.world, self.start = spec, config, world, start or Start()
-        self.skips = 0  # in a row
+        self.spec, self.config, self.world, self.start = spec, config, world, start or InitialWeights()
+        self.skips = 0  # updates skipped in a row
         with torch.device("meta"):  # so that a rank never allocates more than its shard
             self.module = Supernet(spec)
         self.rules = mu.rules(self.module)
@@ -182,7 +182,7 @@ class Learner:
 
     @torch.no_grad()
     def _beta(self, batch: Batch, sizes: Sequence[int]) -> float:
-        """The oracle's. It is found on the whole batch, so that neither micro-batches nor ranks change it."""
+        """The oracle teacher's beta. It is found on the whole batch, so micro-batches and ranks do not change it."""
         objective = self.config.objective
         if objective.distill != "oracle" or objective.oracle_beta is not None or len(sizes) == 1:
             return objective.oracle_beta or 0.0

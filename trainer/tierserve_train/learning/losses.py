@@ -17,7 +17,7 @@ LOGITS_AT_ONCE = 2**26
 # Maps float32 logits to the summed terms of a loss, and the gradient of their total.
 Loss = Callable[[Tensor], tuple[Tensor, Tensor]]
 Criterion = Callable[[slice], Loss]  # gives the loss of some rows, which every head then uses
-Lesson = Callable[[slice], Tensor]  # gives a teacher's log-probabilities for some rows
+SoftTargets = Callable[[slice], Tensor]  # gives a teacher's log-probabilities for some rows
 
 
 class Head(NamedTuple):
@@ -94,12 +94,12 @@ def cross_entropy(targets: Tensor, z_loss: float) -> Criterion:
     return criterion
 
 
-def distillation(lesson: Lesson, targets: Tensor, direction: str, temperature: float) -> Criterion:
+def distillation(teacher_logprobs: SoftTargets, targets: Tensor, direction: str, temperature: float) -> Criterion:
     """Its one term is the KL divergence from the teacher."""
     forward_share = {"forward": 1.0, "symmetric": 0.5, "reverse": 0.0}[direction]
 
     def criterion(rows: slice) -> Loss:
-        counted, teacher = (targets[rows, None] != IGNORED).float(), lesson(rows)
+        counted, teacher = (targets[rows, None] != IGNORED).float(), teacher_logprobs(rows)
         p = teacher.exp()
 
         def loss(logits: Tensor) -> tuple[Tensor, Tensor]:

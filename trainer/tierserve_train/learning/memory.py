@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 USABLE_SHARE = 0.8  # the rest is for the backward pass's temporaries, gathered shards and fragmentation
 
 
-class Needs(NamedTuple):
-    """Of one rank, in bytes."""
+class MemoryNeeds(NamedTuple):
+    """The memory that one rank needs, in bytes."""
 
     state: float  # weights, gradients and moments
     fixed: float  # activations that do not grow with the micro-batch, such as the weights' copies in bfloat16
@@ -33,32 +33,32 @@ class Needs(NamedTuple):
         return self.fixed + sequences * self.per_sequence
 
     def sequences_in(self, free: int) -> int:
-        """One at least. It is a power of two, so that a resumed run is likely to choose alike."""
+        """How many sequences fit: at least one, and a power of two, so that a resumed run likely chooses the same."""
         most = int((free * USABLE_SHARE - self.state - self.fixed) // self.per_sequence)
         return 1 << max(most, 1).bit_length() - 1
 
 
-def probe(spec: Spec, config: Config, world: World) -> Learner:
+def one_layer_learner(spec: Spec, config: Config, world: World) -> Learner:
     """One layer with its share of the vocabulary, so the whole costs `n_layers` times as much."""
     layer = replace(spec, n_layers=1, vocab_size=max(8, spec.vocab_size // spec.n_layers // 8 * 8))
     eager = replace(config.system, compile=False, activation_checkpointing=False)
-    learner = Learner(layer, replace(config, system=eager), world.lone())
+    learner = Learner(layer, replace(config, system=eager), world.single_rank())
     learner.initialise()
     return learner
 
 
 def parameter_counts(spec: Spec) -> tuple[int, int]:
-    """Those that are stored, and those that are trained."""
+    """How many parameters are stored, and how many are trained."""
     with torch.device("meta"):
         trainable = sum(p.numel() for p in Supernet(spec).parameters() if p.requires_grad)
     return sum(map(prod, tensor_shapes(spec).values())), trainable
 
 
 def measure_needs(
-    spec: Spec, config: Config, world: World, learner: Learner | None = None, taught: bool = False
-) -> Needs:
-    """`learner` is the spec's `probe`, if there is one already."""
-    learner = learner or probe(spec, config, world)
+    spec: Spec, config: Config, world: World, learner: Learner | None = None, has_teacher: bool = False
+) -> MemoryNeeds:
+    """`learner` is the spec's `one_layer_learner`, if there is one already."""
+    learner = learner or one_layer_learner(spec, config, world)
     layers, length = spec.n_layers, config.data.seq_len or spec.seq_len
     one, two = (_kept_bytes(learner, sequences, length) for sequences in (1, 2))
     fixed, each = 2 * one - two, two - one
@@ -66,13 +66,13 @@ def measure_needs(
         each += layers * 4 * length * spec.tiers[-1].width
     else:
         fixed, each = layers * fixed, layers * each
-    copies = 6 if taught or config.objective.distill != "none" else 3  # of a slice of logits
+    copies = 6 if has_teacher or config.objective.distill != "none" else 3  # of a slice of logits
     logits = copies * 4 * min(LOGITS_AT_ONCE, config.data.batch_size * length * spec.vocab_size)
     stored, trainable = parameter_counts(spec)
-    return Needs(4 * (stored + 3 * trainable) / world.shards, fixed + logits, each)
+    return MemoryNeeds(4 * (stored + 3 * trainable) / world.shards, fixed + logits, each)
 
 
-def fitting_sequences(config: Config, world: World, measure: Callable[[], Needs]) -> int | None:
+def fitting_sequences(config: Config, world: World, measure: Callable[[], MemoryNeeds]) -> int | None:
     """The most that a micro-batch may have on a GPU, unless the user has chosen. All ranks get the same number."""
     if config.system.micro_batch or (free := world.least_free_bytes()) is None:
         return None

@@ -16,7 +16,7 @@ from tierserve_train.config import Optim
 
 
 @dataclass(frozen=True)
-class Rule:
+class TensorRule:
     mean: float = 0.0
     std: float = 0.0
     q: float = 1.0  # divides the learning rate and multiplies the weight decay
@@ -31,32 +31,32 @@ class Rule:
         return optim.weight_decay * (self.q if optim.decoupled_wd else 1)
 
 
-def rules(module: Supernet) -> dict[str, Rule]:
+def rules(module: Supernet) -> dict[str, TensorRule]:
     shared_readout = module.readout_delta is not None
     return {name: _rule(name, p.ndim, module.spec, shared_readout) for name, p in module.named_parameters()}
 
 
-def _rule(name: str, dimensions: int, spec: Spec, shared_readout: bool) -> Rule:
+def _rule(name: str, dimensions: int, spec: Spec, shared_readout: bool) -> TensorRule:
     sigma, m = spec.init_std, spec.width_multiplier
     parts = name.split(".")
     if parts[0] == "width_router":
-        return Rule(std=sigma if parts[1] == "fc1_weight" else 0.0, decays=dimensions == 2)
+        return TensorRule(std=sigma if parts[1] == "fc1_weight" else 0.0, decays=dimensions == 2)
     if dimensions == 1:
-        return Rule(mean=1.0, decays=False)
+        return TensorRule(mean=1.0, decays=False)
     if name.endswith("_delta"):
-        return Rule(q=m)
+        return TensorRule(q=m)
     if parts[0] == "blocks":
         group = parts[-1].removeprefix("weight_")
         q = m if group == "init" else m * spec.iota(spec.supported[int(group)])
-        return Rule(std=sigma * sqrt((spec.ffn_expansion if parts[-2] == "w2" else 1) / q), q=q)
+        return TensorRule(std=sigma * sqrt((spec.ffn_expansion if parts[-2] == "w2" else 1) / q), q=q)
     if parts[0] == "embed" or spec.readout_scaling == "multiplier":
-        return Rule(std=sigma)
+        return TensorRule(std=sigma)
     size = int(parts[1]) if parts[0] == "readouts" else spec.supported[-1]
     q = m if shared_readout else m * spec.iota(spec.units(size))
-    return Rule(std=sigma / sqrt(q), q=q)
+    return TensorRule(std=sigma / sqrt(q), q=q)
 
 
-def initial_value(name: str, shape: torch.Size, rule: Rule, seed: int) -> Tensor:
+def initial_value(name: str, shape: torch.Size, rule: TensorRule, seed: int) -> Tensor:
     """Each tensor has its own random stream, so a start depends on neither the device nor the number of ranks."""
     if not rule.std:
         return torch.full(shape, rule.mean)

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from tierserve.model.module import Supernet
 from tierserve_train.config import Objective
-from tierserve_train.learning import lessons, selection
+from tierserve_train.learning import selection, soft_targets
 from tierserve_train.learning.losses import (
     IGNORED,
     Head,
-    Lesson,
+    SoftTargets,
     cross_entropy,
     distillation,
     readout_loss,
@@ -44,7 +44,7 @@ class JointLoss(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """One pass. Sums over its targets: the weighted loss, and the terms of each tier as [tiers, TERMS].
 
-        `teacher` is another model's head for these inputs, and `beta` is the oracle's.
+        `teacher` is another model's head for these inputs, and `beta` is that of the oracle teacher.
         """
         objective, scored, targets = self.objective, self.scored(sizes), targets.flatten()
         hidden = self.module.trunk(inputs, scored[-1]).flatten(0, 1)
@@ -56,32 +56,34 @@ class JointLoss(nn.Module):
             )
             loss = loss + self.weights[size] * total
         if torch.is_grad_enabled() and (teacher or (objective.distill != "none" and len(sizes) > 1)):
-            lesson, students = self._lesson({size: self._head(hidden, size) for size in sizes}, targets, teacher, beta)
-            criterion = distillation(lesson, targets, objective.distill_kl, objective.distill_temperature)
+            teacher_logprobs, students = self._distillation_pair(
+                {size: self._head(hidden, size) for size in sizes}, targets, teacher, beta
+            )
+            criterion = distillation(teacher_logprobs, targets, objective.distill_kl, objective.distill_temperature)
             for size, total, term in zip(students, *readout_loss(list(students.values()), criterion), strict=True):
                 terms[self.spec.trained.index(size), 2:] = term
                 loss = loss + self.weights[size] * self.distill_weights[size] * total
         return loss, terms
 
     def logprobs(self, inputs: Tensor, targets: Tensor, sizes: Sequence[int]) -> Tensor:
-        """Of the targets that count, as [targets, sizes]."""
+        """The log-probabilities of the scored targets, as [targets, sizes]."""
         hidden, targets = self.module.trunk(inputs, sizes[-1]).flatten(0, 1), targets.flatten()
         columns = [target_logprobs(self._head(hidden, size), targets)[:, 0] for size in sizes]
         return torch.stack(columns, dim=1)[targets != IGNORED]
 
-    def _lesson(
+    def _distillation_pair(
         self, heads: dict[int, Head], targets: Tensor, teacher: Head | None, beta: float
-    ) -> tuple[Lesson, dict[int, Head]]:
-        """What is taught, and the heads that learn it."""
+    ) -> tuple[SoftTargets, dict[int, Head]]:
+        """The teacher's distribution, and the heads that learn it."""
         objective, temperature = self.objective, self.objective.distill_temperature
         if teacher:  # two models with one tokenizer may pad their tables to different lengths
             ids = min(len(teacher.matrix), self.spec.vocab_size)
             students = {size: Head(features, matrix[:ids]) for size, (features, matrix) in heads.items()}
-            return lessons.single(Head(teacher.features, teacher.matrix[:ids]), temperature), students
+            return soft_targets.single(Head(teacher.features, teacher.matrix[:ids]), temperature), students
         if objective.distill == "max":
-            return lessons.single(heads.pop(max(heads)), temperature), heads
+            return soft_targets.single(heads.pop(max(heads)), temperature), heads
         shares = [self.weights[size] if objective.ensemble_weights == "loss_weights" else 1.0 for size in heads]
-        return lessons.mixture(list(heads.values()), shares, beta, targets, temperature), heads
+        return soft_targets.mixture(list(heads.values()), shares, beta, targets, temperature), heads
 
     def _head(self, hidden: Tensor, size: int, gamma: float = 1.0) -> Head:
         """`gamma` scales the gradient into all that narrower tiers also read."""

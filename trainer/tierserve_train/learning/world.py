@@ -1,4 +1,4 @@
-"""The processes that train together, and what spreads a model over them. One process is a world too."""
+"""The processes that train together, and what spreads a model over them. A single process is a world of size 1."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ from tierserve_train.learning.staircase import use_fast_paths
 
 Result = TypeVar("Result")
 
-PATIENCE = timedelta(days=30)  # for the first rank's own work. If it dies, the others learn so at once.
+FIRST_RANK_TIMEOUT = timedelta(days=30)  # the others wait this long for it, but notice at once if it dies
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class World:
     rank: int = 0
     size: int = 1
     replicas: int = 1  # how many copies of the model the ranks hold between them
-    waiting_room: "distributed.ProcessGroup | None" = None  # where the others wait for the first rank
+    wait_group: "distributed.ProcessGroup | None" = None  # where the others wait for the first rank
 
     @classmethod
     def alone(cls, system: System, slot: int | None = None) -> "World":
@@ -51,7 +51,7 @@ class World:
         """How many ranks share one copy of the model."""
         return self.size // self.replicas
 
-    def lone(self) -> "World":
+    def single_rank(self) -> "World":
         return World(self.device, self.dtype)
 
     def autocast(self) -> torch.autocast:
@@ -64,7 +64,7 @@ class World:
         return values
 
     def least_free_bytes(self) -> int | None:
-        """On any rank's GPU."""
+        """The least free memory on any rank's GPU, or None on a CPU."""
         if self.device.type != "cuda":
             return None
         free = torch.tensor(torch.cuda.mem_get_info(self.device)[0], device=self.device)
@@ -82,7 +82,7 @@ class World:
                 outcome[0] = action()
             except (TierserveError, OSError) as error:
                 outcome[1] = error
-        distributed.broadcast_object_list(outcome, src=0, group=self.waiting_room)
+        distributed.broadcast_object_list(outcome, src=0, group=self.wait_group)
         if outcome[1]:
             raise outcome[1]
         result: Result = outcome[0]
@@ -100,9 +100,9 @@ def join_world(system: System) -> Iterator[World]:
     try:
         rank, size = distributed.get_rank(), distributed.get_world_size()
         # A step keeps the usual time limit, which ends a hung run. Tokenizing a corpus can take much longer.
-        waiting_room = distributed.new_group(backend="gloo", timeout=PATIENCE)
+        wait_group = distributed.new_group(backend="gloo", timeout=FIRST_RANK_TIMEOUT)
         replicas = _nodes(size) if system.sharding == "hybrid" else 1
-        yield replace(world, rank=rank, size=size, replicas=replicas, waiting_room=waiting_room)
+        yield replace(world, rank=rank, size=size, replicas=replicas, wait_group=wait_group)
     finally:
         distributed.destroy_process_group()
 
@@ -116,7 +116,7 @@ def _nodes(size: int) -> int:
 
 
 def parallelise(loss: JointLoss, system: System, world: World) -> None:
-    """Adds recomputation, compilation and sharding, in that order, to a model that knows of none of them."""
+    """Adds recomputation, compilation and sharding, in that order, to a finished model."""
     if not system.compile:  # the compiler fuses the plain slices by itself
         use_fast_paths(loss.module)
     for block in loss.module.blocks:

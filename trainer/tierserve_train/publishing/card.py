@@ -21,7 +21,7 @@ FAMILY_NAMES = {
     Family.MATFORMER: "MatFormer",
     Family.FULLY_ELASTIC: "fully elastic",
 }
-OPENINGS = {
+STAGE_PHRASES = {
     "pretrained": "Trained from scratch",
     "fine-tuned": "Fine-tuned from {source}",
     "grown": "Grown from {source} by a new top tier, which alone was trained",
@@ -115,7 +115,7 @@ def _training(lineage: Lineage, checkpoint: Checkpoint | None) -> str:
 def _stage(stage: Stage) -> str:
     (_, lr), *changes = stage.lrs
     return (
-        f"{OPENINGS[stage.kind].format(source=_code(stage.source or ''), step=stage.first_step - 1)} "
+        f"{STAGE_PHRASES[stage.kind].format(source=_code(stage.source or ''), step=stage.first_step - 1)} "
         f"on {', '.join(map(_code, stage.data))}"
         f"{f', with {_code(stage.teacher)} as its teacher' if stage.teacher else ''}, "
         f"{'up to' if stage.first_step > 1 else 'for'} {stage.step:,} of {stage.steps:,} steps, "

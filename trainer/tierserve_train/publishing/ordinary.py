@@ -41,7 +41,7 @@ def ordinary_config(spec: Spec) -> Config | None:
 
 
 def write_weights(model: Model, config: Config, folder: Path, dtype: torch.dtype) -> None:
-    """Under the architecture's names, which is the loader's mapping run backwards."""
+    """Writes the tensors under the architecture's names, by running the loader's mapping backwards."""
     sources, pieces = find_adapter(config).sources(model.spec), defaultdict(list)
     for ours, parts in sources.items():
         start = 0
@@ -94,7 +94,7 @@ def _spellings(spec: Spec) -> Iterator[Config]:
 
 
 def _scalings(spec: Spec, rotary: Rotary) -> Iterator[Config | None]:
-    """The last can spell any other, but fewer programs know it."""
+    """The `rope_scaling` values to try. LongRoPE can express any other, but comes last as fewer programs know it."""
     factor, original = max(rotary.divisors, default=1.0), spec.short_context or spec.seq_len
     yield None
     if spec.architecture != "phi3":  # which has only LongRoPE

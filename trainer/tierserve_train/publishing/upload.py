@@ -8,7 +8,7 @@ from tierserve.model.tokenization.vocabulary import VOCABULARY_FILES
 from tierserve_train.publishing.folder import CARD_FILE
 from tierserve_train.publishing.supernet import CODE_FILE
 
-# Left from the repository's last model, any of these would be read as a part of the new one.
+# An upload deletes these: left over from the repository's last model, they would be read as part of the new one.
 SUPERSEDED = (SPEC_FILE, INDEX_FILE, CODE_FILE, *VOCABULARY_FILES)
 
 

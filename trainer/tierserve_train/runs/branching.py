@@ -7,7 +7,7 @@ from tierserve.model.config import spec_json
 from tierserve.model.model import Model
 from tierserve_train.config import ConfigError
 from tierserve_train.data.inputs import Inputs
-from tierserve_train.learning.learner import Start
+from tierserve_train.learning.learner import InitialWeights
 from tierserve_train.recipes import Table, build_config
 from tierserve_train.runs.checkpoints import Checkpoint
 from tierserve_train.runs.job import Job
@@ -15,7 +15,7 @@ from tierserve_train.runs.lineage import Origin
 
 
 def branch(model: Model, parent: Checkpoint, inputs: Inputs, changes: Table, steps: int | None) -> Job:
-    """`model` is the parent's. With no changes and the same data, the branch ends as the parent's run does."""
+    """`model` has the parent's weights. With no changes and the same data, the branch ends as its parent does."""
     before = parent.config.schedule
     recipe = asdict(parent.config) | {"model": spec_json(replace(parent.spec, tier_losses={}))}
     recipe["system"]["keep_steps"] = ()
@@ -25,14 +25,14 @@ def branch(model: Model, parent: Checkpoint, inputs: Inputs, changes: Table, ste
         raise ConfigError(
             f"The checkpoint is at step {parent.step}: ask for more --steps, or branch from an earlier one."
         )
-    # The marks scale with the length, but one that has been passed cannot move, nor one ahead fall behind.
+    # --steps scales the warmup and the decay's start, but must not change the steps that are already trained.
     if "decay_start" not in chosen:
         schedule = replace(schedule, decay_start=max(schedule.decay_start, min(parent.step, before.decay_start)))
     if "warmup_steps" not in chosen:
         schedule = replace(schedule, warmup_steps=min(before.warmup_steps, schedule.decay_start))
     if "lr" in changes.get("optim", {}) and "lr_changes" not in chosen:
         schedule = replace(schedule, lr_changes=())
-    start, origin = Start(model.weights, _frozen(parent)), Origin.of("branched", model)
+    start, origin = InitialWeights(model.weights, _frozen(parent)), Origin.of("branched", model)
     return Job(replace(config, schedule=schedule), inputs, model.vocabulary, start, origin=origin, parent=parent)
 
 

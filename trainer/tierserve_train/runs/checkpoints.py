@@ -38,8 +38,8 @@ class Checkpoint:
     skips: int
     spec: Spec  # with the validation losses of this step, if they were taken
     config: Config
-    lineage: Lineage = ()  # the first release recorded none
-    frozen: Mapping[str, Sequence[int]] | None = None  # nor this
+    lineage: Lineage = ()  # empty in a checkpoint of the first release
+    frozen: Mapping[str, Sequence[int]] | None = None  # as in InitialWeights; None from the first release
 
     @classmethod
     def read(cls, folder: Path) -> "Checkpoint":
@@ -91,7 +91,7 @@ def saved(run: Path) -> list[Checkpoint]:
 
 def latest(run: Path, schedule: Schedule) -> Checkpoint | None:
     """The furthest checkpoint that a run on this schedule would have passed through."""
-    return next(reversed(_on_path(run, schedule)), None)
+    return next(reversed(_on_schedule(run, schedule)), None)
 
 
 def save(
@@ -115,8 +115,8 @@ def save(
 
 
 def keep(run: Path, system: System, schedule: Schedule, ahead: range) -> None:
-    """Marks those that are to be kept, of the checkpoints that there are. The steps `ahead` may yet be saved."""
-    path = {each.step: each for each in _on_path(run, schedule)}
+    """Marks the existing checkpoints that are to be kept. Refuses a step that is neither saved nor in `ahead`."""
+    path = {each.step: each for each in _on_schedule(run, schedule)}
     if gone := [step for step in system.keep_steps if step not in path and step not in ahead]:
         there = f"choose among {', '.join(map(str, path))}, or " if path else "choose "
         raise TierserveError(
@@ -127,13 +127,14 @@ def keep(run: Path, system: System, schedule: Schedule, ahead: range) -> None:
         path[step].keep()
 
 
-def unused(folder: Path) -> Path:
-    """`folder`, or the first like it with a number that does not exist."""
+def free_path(folder: Path) -> Path:
+    """The first of `folder`, `folder-2`, `folder-3`... that does not exist."""
     names = chain([folder], (folder.with_name(f"{folder.name}-{number}") for number in count(2)))
     return next(name for name in names if not name.exists())
 
 
-def _on_path(run: Path, schedule: Schedule) -> list[Checkpoint]:
+def _on_schedule(run: Path, schedule: Schedule) -> list[Checkpoint]:
+    """The checkpoints that were trained with the learning rates that `schedule` gives up to their step."""
     return [each for each in saved(run) if each.config.schedule.agrees(schedule, each.step)]
 
 
@@ -150,7 +151,7 @@ def _finish(checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
     files.commit(folder)
 
     # Keep this one, the one before it in case this one is damaged, and the last before the decay, to extend from.
-    path = [each for each in _on_path(run, schedule) if each.step <= checkpoint.step]
+    path = [each for each in _on_schedule(run, schedule) if each.step <= checkpoint.step]
     kept = path[-2:] + [each for each in path if each.step <= schedule.decay_start][-1:]
     kept += [each for each in path if each.kept]
     for other in set(folder.parent.glob("step-*")) - {each.folder for each in kept}:
@@ -158,12 +159,12 @@ def _finish(checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
 
 
 def _set_aside(run: Path, schedule: Schedule) -> None:
-    """An extended run leaves its decay behind. Spares the furthest checkpoint of that, and those that are kept."""
+    """After an extension, moves the old decay's furthest checkpoint, and its kept ones, to `earlier/`."""
     left = [each for each in saved(run) if not each.config.schedule.agrees(schedule, each.step)]
     for each in left:
         if each.kept or each is left[-1]:
             (run / EARLIER).mkdir(exist_ok=True)
-            each.folder.replace(unused(run / EARLIER / each.folder.name))
+            each.folder.replace(free_path(run / EARLIER / each.folder.name))
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from tierserve_train.runs.job import Job, recipe_identity
 RECORD_FILE = "run.json"
 
 
-def check_unshared(folder: Path) -> None:
+def check_no_foreign_files(folder: Path) -> None:
     own = (RECORD_FILE, files.partial(Path(RECORD_FILE)).name, files.LOCK_FILE, "lost+found")
     if not (folder / RECORD_FILE).exists() and any(path.name not in own for path in folder.iterdir()):
         raise TierserveError(f"{folder} holds files that are not a training run's: choose another --out.")
@@ -40,7 +40,9 @@ def claim(folder: Path, job: Job, identity: Mapping[str, Any]) -> tuple[Config, 
                     f"{folder} holds another run, which differs in {', '.join(changed[:5])}: "
                     f"choose another --out, or repeat that run's command to resume it.{hint}"
                 )
-            schedule = _continued(folder, parse(Schedule, record["asked"]), parse(Schedule, record["schedule"]), asked)
+            schedule = _resumed_schedule(
+                folder, parse(Schedule, record["asked"]), parse(Schedule, record["schedule"]), asked
+            )
             to_keep.update(record.get("keep_steps", ()))
         elif changed:  # it stopped before it had trained anything
             files.discard(folder / "data")
@@ -61,7 +63,7 @@ def trained_model_keys(folder: Path) -> dict[str, Any] | None:
     return dict(files.read_record(folder / RECORD_FILE)["identity"]["model"])
 
 
-def _continued(folder: Path, asked_before: Schedule, followed: Schedule, asked: Schedule) -> Schedule:
+def _resumed_schedule(folder: Path, asked_before: Schedule, followed: Schedule, asked: Schedule) -> Schedule:
     if asked == asked_before:
         schedule = followed
     elif asked.steps > followed.steps:  # the warmup and changes of learning rate are in the past, so they stay

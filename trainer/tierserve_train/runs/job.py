@@ -17,7 +17,7 @@ from tierserve_train.data.corpus import Corpus
 from tierserve_train.data.inputs import Inputs
 from tierserve_train.data.tokenizer import same_ids
 from tierserve_train.learning import selection
-from tierserve_train.learning.learner import Start
+from tierserve_train.learning.learner import InitialWeights
 from tierserve_train.runs.checkpoints import Checkpoint
 from tierserve_train.runs.lineage import Lineage, Origin, Stage, full_name
 from tierserve_train.runs.steering import Steering
@@ -28,10 +28,10 @@ class Job:
     config: Config
     inputs: Inputs
     vocabulary: Vocabulary | None = None  # None takes the prepared data's, or trains one
-    start: Start = field(default_factory=Start)
+    start: InitialWeights = field(default_factory=InitialWeights)
     teacher: Model | None = None
     origin: Origin = field(default_factory=Origin)
-    parent: Checkpoint | None = None  # of another run, which this one carries on from
+    parent: Checkpoint | None = None  # the checkpoint of another run that this one branches from
     steering: Steering = field(default_factory=Steering)
 
     def spec(self, vocabulary: Vocabulary | None = None) -> Spec:
@@ -58,7 +58,7 @@ class Job:
         return self.config.data.seq_len or parse_spec(self.config.model).seq_len
 
     def identity(self) -> dict[str, Any]:
-        """All that decides the weights, but for the schedule."""
+        """Everything that decides the weights, except the schedule. A run resumes only if this is unchanged."""
         models = {"the starting model": _digest(self.start.weights)}
         if self.teacher:
             models["--teacher"] = _digest(self.teacher.weights)
@@ -67,7 +67,7 @@ class Job:
         return recipe_identity(self.config) | self.inputs.identity(self.vocabulary) | models
 
     def lineage(self, step: int) -> Lineage:
-        """Of the weights after `step`."""
+        """The lineage of the weights after `step`."""
         config, first_step = self.config, self.parent.step + 1 if self.parent else 1
         starts = sorted(
             {first_step, *(after + 1 for after, _ in config.schedule.lr_changes if first_step <= after < step)}

@@ -20,7 +20,7 @@ Kind = Literal["pretrained", "fine-tuned", "grown", "branched"]
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """One run, as far as it had come."""
+    """One run in a model's history, up to `step`."""
 
     kind: Kind
     source: str | None  # the model that it started from
@@ -32,7 +32,7 @@ class Stage:
     batch_size: int
     seq_len: int
     seed: int
-    lrs: Sequence[tuple[int, float]]  # each base learning rate, after the first step that had it
+    lrs: Sequence[tuple[int, float]]  # pairs of a step and the base learning rate from that step on
     weight_decay: float
 
 
@@ -67,7 +67,7 @@ def lineage_of(model: Model) -> Lineage:
 
 
 def read_lineage(folder: Path) -> Lineage:
-    if not (folder / WEIGHTS_FILE).exists():  # its weights are random or in shards, so not ours
+    if not (folder / WEIGHTS_FILE).exists():  # random or sharded weights were not written by the trainer
         return ()
     with safe_open(folder / WEIGHTS_FILE, "pt") as weights:
         text = (weights.metadata() or {}).get(KEY, "[]")

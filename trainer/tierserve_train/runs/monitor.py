@@ -66,7 +66,7 @@ class Monitor(ExitStack):
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Turns NaN and infinities, which JSON lacks, into null."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     return value if math.isfinite(value) else None

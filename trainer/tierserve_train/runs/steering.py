@@ -13,7 +13,7 @@ class Steering:
     def apply(self, schedule: Schedule, done: int, base_lr: float) -> Schedule:
         """The schedule from here on, for a run that has taken `done` steps."""
         if self.cooldown:
-            schedule = _cooled(schedule, done, self.cooldown)
+            schedule = _with_cooldown(schedule, done, self.cooldown)
         if self.lr and (level := self.lr / base_lr) != schedule.level(done + 1):
             if done >= schedule.steps:
                 raise ConfigError("This run has finished: add more --steps to extend it at another --lr.")
@@ -22,7 +22,7 @@ class Steering:
         return schedule
 
 
-def _cooled(schedule: Schedule, done: int, steps: int) -> Schedule:
+def _with_cooldown(schedule: Schedule, done: int, steps: int) -> Schedule:
     if done > schedule.decay_start:
         if steps == schedule.steps - schedule.decay_start:
             return schedule

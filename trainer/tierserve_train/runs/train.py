@@ -18,7 +18,7 @@ from tierserve.model.spec import Spec
 from tierserve_train import files
 from tierserve_train.config import Config, ConfigError
 from tierserve_train.data.batches import Batches
-from tierserve_train.data.opening import chats_of
+from tierserve_train.data.loader import chat_parts
 from tierserve_train.learning.flops import peak_flops, token_flops
 from tierserve_train.learning.frozen import FrozenModel
 from tierserve_train.learning.learner import Batch, Learner
@@ -29,10 +29,10 @@ from tierserve_train.plots import plot_curves
 from tierserve_train.progress import say
 from tierserve_train.runs import checkpoints
 from tierserve_train.runs.checkpoints import Checkpoint
-from tierserve_train.runs.folder import check_unshared, claim
+from tierserve_train.runs.folder import check_no_foreign_files, claim
 from tierserve_train.runs.job import Job
+from tierserve_train.runs.model_loader import open_served
 from tierserve_train.runs.monitor import Monitor, read_metrics
-from tierserve_train.runs.trained import open_served
 
 
 class Stopped(TierserveError):
@@ -53,11 +53,11 @@ def train(job: Job, out: Path, world: World, *, quiet: bool = False) -> Spec:
         def set_up() -> tuple[Config, Checkpoint | None]:
             identity = job.identity()
             out.mkdir(parents=True, exist_ok=True)
-            check_unshared(out)
+            check_no_foreign_files(out)
             stack.enter_context(files.locked(out))
             claimed = claim(out, job, identity)
             if job.parent:  # this run's command will need it again, to resume
-                with suppress(OSError):  # it may be another user's
+                with suppress(OSError):  # the parent's folder may be read-only
                     job.parent.keep()
             job.corpora(out / "data")
             return claimed
@@ -65,27 +65,27 @@ def train(job: Job, out: Path, world: World, *, quiet: bool = False) -> Spec:
         config, checkpoint = world.once(set_up)
         if checkpoint is None or checkpoint.step < config.schedule.steps:
             checkpoint = _Run(replace(job, config=config), out, world, quiet).resume(checkpoint)
-        world.once(lambda: _deliver(checkpoint, out))
+        world.once(lambda: _write_final_model(checkpoint, out))
     return checkpoint.spec
 
 
-def _deliver(checkpoint: Checkpoint, out: Path) -> None:
+def _write_final_model(checkpoint: Checkpoint, out: Path) -> None:
     model = checkpoint.model()
     if (out / SPEC_FILE).exists():
-        _spare(out, model)
+        _set_aside_model(out, model)
     write_model(model, out, torch.float32)
     if find_spec("matplotlib"):
         plot_curves({out.name: read_metrics(out)}, out / "curves.png")
 
 
-def _spare(out: Path, model: Model) -> None:
+def _set_aside_model(out: Path, model: Model) -> None:
     """Sets aside the finished model that `model` is about to replace."""
     try:
         old = open_served(str(out.resolve()))
-    except ModelError:  # it is damaged, and about to be mended
+    except ModelError:  # a damaged model is simply written again from the checkpoint
         return
     if not all(torch.equal(tensor, model.weights[name]) for name, tensor in old.weights.items()):
-        folder = checkpoints.unused(out / checkpoints.EARLIER / "model")
+        folder = checkpoints.free_path(out / checkpoints.EARLIER / "model")
         with files.new_folder(folder) as scratch:
             write_model(old, scratch)
         say(f"The model that this run had finished before is now {folder}.")
@@ -93,7 +93,7 @@ def _spare(out: Path, model: Model) -> None:
 
 class _Run:
     def __init__(self, job: Job, out: Path, world: World, quiet: bool) -> None:
-        self.config, self.out, self.world, self.talks = job.config, out, world, world.rank == 0 and not quiet
+        self.config, self.out, self.world, self.verbose = job.config, out, world, world.rank == 0 and not quiet
         self.train, self.valid = (
             Batches(corpus, job.seq_len, job.config.data.batch_size, job.config.seed, world.rank, world.size)
             for corpus in job.corpora(out / "data")
@@ -102,7 +102,7 @@ class _Run:
         spec = job.spec(self.vocabulary)
         teacher = FrozenModel(job.teacher, world.device, world.dtype).loaded().top_head if job.teacher else None
         most = fitting_sequences(
-            job.config, world, partial(measure_needs, spec, job.config, world, taught=bool(teacher))
+            job.config, world, partial(measure_needs, spec, job.config, world, has_teacher=bool(teacher))
         )
         self.learner, self.job = Learner(spec, job.config, world, job.start, most, teacher), job
 
@@ -112,7 +112,7 @@ class _Run:
             checkpoint.restore(learner)
         else:
             learner.initialise()
-        if self.talks:
+        if self.verbose:
             say(self._plan(done))
         with ExitStack() as stack:
             signals = stack.enter_context(_caught_signals())
@@ -120,7 +120,7 @@ class _Run:
             if self.world.rank == 0:
                 step_tokens = self.train.batch_size * self.train.seq_len
                 peak = self.world.size * peak_flops(self.world, config.system)
-                monitor = stack.enter_context(Monitor(self.out, config, done, step_tokens, peak, show_bar=self.talks))
+                monitor = stack.enter_context(Monitor(self.out, config, done, step_tokens, peak, show_bar=self.verbose))
             for step in range(done + 1, config.schedule.steps + 1):
                 if sizes := select(learner.spec, config.objective, config.seed, step):
                     batch = self._batch(step)
@@ -148,7 +148,7 @@ class _Run:
     def _batch(self, step: int) -> Batch:
         """Until the decay, sequences may be cut into shorter ones: the same tokens, for less attention."""
         inputs, targets = self.train.for_step(step)
-        if chats_of(self.train.corpus):  # a cut would part an answer from its prompt
+        if chat_parts(self.train.corpus):  # a cut would part an answer from its prompt
             return inputs, targets
         early = self.config.data.early_seq_len if step <= self.config.schedule.decay_start else None
         length = min(self.train.seq_len, early or self.train.seq_len)

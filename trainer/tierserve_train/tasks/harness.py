@@ -23,8 +23,8 @@ METRICS = ("acc_norm", "acc")  # a task is marked by the first that it has
 SEED = 1234  # the harness's own, for the choice of examples
 
 
-class Tiers(TemplateLM):
-    """Answers as the tier `tier`. The first to be asked scores them all, which for nested tiers takes one pass."""
+class TierLM(TemplateLM):
+    """Answers as the tier `tier`. The first tier to be asked scores all tiers, in one pass if they nest."""
 
     backend = "causal"
 
@@ -68,7 +68,7 @@ def run_tasks(
     frozen, results = FrozenModel(model, world.device, world.dtype), {}
     for number, (name, tasks) in enumerate(loaded.items(), 1):
         say(f"{name}, {number} of {len(loaded)}")
-        results[name] = _run(Tiers(model, frozen, world), name, tasks, limit)
+        results[name] = _run(TierLM(model, frozen, world), name, tasks, limit)
     return Results(lm_eval.__version__, shots, results)
 
 
@@ -90,7 +90,7 @@ def _load(manager: Any, name: str, shots: int) -> Any:
     return loaded
 
 
-def _run(tiers: Tiers, name: str, loaded: Any, limit: int | None) -> TaskResult:
+def _run(tiers: TierLM, name: str, loaded: Any, limit: int | None) -> TaskResult:
     accuracies = {}
     for tier in tiers.frozen.spec.tiers:
         tiers.tier = tier.index

@@ -15,7 +15,7 @@ Record = tuple[str, str, Mapping[str, Any]]  # its place, the column to read, an
 
 @dataclass
 class Columns:
-    """Never guesses among other names: a model trained on the titles is found out only after training."""
+    """Takes no column under another name, since a wrong guess would show only after training."""
 
     named: str | None = None  # by --text-field
     notes: dict[str, None] = field(default_factory=dict)  # what the user should hear, once each

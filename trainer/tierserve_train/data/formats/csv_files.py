@@ -11,7 +11,7 @@ from tierserve_train.data.formats.columns import Columns, Record
 from tierserve_train.data.formats.text_files import kind, lines
 
 DELIMITERS = ",;\t|"
-NO_DELIMITER = "\0"  # which no text has
+NO_DELIMITER = "\0"  # a file with a NUL is refused, so this never splits a line
 HEADER_WITHIN = 20  # lines; a title or a `sep=;` may stand above it
 LONGEST_CELL = 2**27  # characters; the module's own limit is less than a book
 

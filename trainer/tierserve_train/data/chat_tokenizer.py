@@ -127,7 +127,7 @@ class ChatTokenizer:
             raise DataError(f"{conversation.place}: {reason}. Fix the record, or {ANOTHER_TEMPLATE}.") from None
 
     def _after(self, prompt: list[int], whole: list[int]) -> list[int]:
-        """The prompt's last characters and the answer's first may have merged into one token. This parts them."""
+        """The prompt's last characters and the answer's first may have merged into one token. This splits it."""
         spellings = self._codec.spellings
         pairs = enumerate(zip(prompt, whole, strict=False))
         at = next((at for at, (one, other) in pairs if one != other), len(whole))
@@ -145,7 +145,7 @@ class ChatTokenizer:
         return start + whole[at:]
 
     def _ended(self, answer: list[int]) -> list[int]:
-        """Up to the token that the server stops at. If the template writes none, one takes its last space's place."""
+        """Cuts the answer after its first end token. If it has none, one replaces its trailing white space."""
         ends = self._vocabulary.eos_ids
         if (end := next((at for at, id in enumerate(answer) if id in ends), None)) is not None:
             return answer[: end + 1]

@@ -30,15 +30,17 @@ NULL_TEXT = "record{s} with a null or empty text"
 UNANSWERED = "conversation{s} with no assistant turn"
 
 
-class Piece(NamedTuple):
+class TextPiece(NamedTuple):
+    """A document's text, or a part of it if the file is too long to hold."""
+
     text: str
     ends_document: bool = True
 
 
-Document = Piece | Conversation
+Document = TextPiece | Conversation
 
 
-class Documents:
+class DocumentReader:
     """Reads files, and keeps count of the records that it leaves out."""
 
     def __init__(self, field: str | None = None, *, skip_unanswered: bool = False) -> None:
@@ -47,7 +49,7 @@ class Documents:
         self._first_skipped = dict[str, str]()
 
     def read(self, path: Path) -> Iterator[tuple[str, Document]]:
-        """Each with its place. A file's name gives its format. A plain file is one document, and so is a record."""
+        """Yields each document after its file and line. A plain file is one document, and so is a record."""
         empty = True
         try:
             if reader := READERS.get(kind(path)):
@@ -58,9 +60,9 @@ class Documents:
             else:
                 for text in pieces(path):
                     empty = False
-                    yield str(path), Piece(text, ends_document=False)
+                    yield str(path), TextPiece(text, ends_document=False)
                 if not empty:
-                    yield str(path), Piece("")
+                    yield str(path), TextPiece("")
         except TierserveError:
             raise
         except Exception as error:  # each decompressor has errors of its own
@@ -97,7 +99,7 @@ class Documents:
             value.encode()
         except UnicodeEncodeError:
             raise DataError(f"{place}: {column!r} holds half of a surrogate pair. Fix or remove the record.") from None
-        return Piece(value)
+        return TextPiece(value)
 
     def _skip(self, what: str, place: str) -> None:
         self._skipped[what] += 1

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tierserve_train.data.corpus import HELD_OUT_SHARE, NO_TARGET, Corpus, Row, Rows
 from tierserve_train.data.errors import DataError
 from tierserve_train.data.shards import apply_markers
-from tierserve_train.data.shuffle import noise, shuffled
+from tierserve_train.data.shuffle import keyed_random, shuffled
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +41,8 @@ class _Windows(Rows):
         (epoch, index), row_length, seq_len = divmod(number, self.count), self._row_length, self._seq_len
         window = shuffled(index, self.count, seed, epoch)
         if row_length:
-            return self._at(window * row_length + noise(seed, epoch, window) % (row_length - seq_len))
-        return self._at(min(window * seq_len + noise(seed, epoch) % seq_len, len(self._ids) - 1 - seq_len))
+            return self._at(window * row_length + keyed_random(seed, epoch, window) % (row_length - seq_len))
+        return self._at(min(window * seq_len + keyed_random(seed, epoch) % seq_len, len(self._ids) - 1 - seq_len))
 
     def in_order(self, tokens: int | None) -> Iterator[Callable[[], Row]]:
         end = min(len(self._ids) - 1, tokens or len(self._ids))

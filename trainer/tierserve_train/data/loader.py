@@ -6,11 +6,11 @@ from pathlib import Path
 
 from tierserve.model.model import Vocabulary
 from tierserve.model.spec import Spec
-from tierserve_train.data.conversations import ChatCorpus
+from tierserve_train.data.chat_corpus import ChatCorpus
 from tierserve_train.data.corpus import Corpus
 from tierserve_train.data.errors import DataError
 from tierserve_train.data.mixture import Mixture, mixture
-from tierserve_train.data.preparing import Reading, prepare
+from tierserve_train.data.preparing import ReadOptions, prepare
 from tierserve_train.data.shards import is_shard_source
 from tierserve_train.data.sources import expand, local_matches
 from tierserve_train.data.splits import Split
@@ -21,15 +21,15 @@ Part = Sequence[Path]  # one prepared folder, or sources that are tokenized toge
 
 
 @dataclass(frozen=True)
-class Opener:
+class CorpusLoader:
     spec: Spec
-    reading: Reading
+    reading: ReadOptions
     packing: bool
 
     def corpus(
         self, sources: Sequence[Path], weights: Sequence[float], cache: Path, given: Vocabulary | None, split: Split
     ) -> Corpus:
-        parts = list(_divided(sources, weighted=bool(weights)))
+        parts = list(_group_sources(sources, weighted=bool(weights)))
         folders = [
             part[0] if is_corpus(part[0]) else cache if len(parts) == 1 else cache.with_name(f"{cache.name}-{number}")
             for number, part in enumerate(parts, 1)
@@ -37,7 +37,7 @@ class Opener:
         vocabulary = given or next((open_corpus(folder).vocabulary for folder in folders if is_corpus(folder)), None)
         if vocabulary is None and len(parts) > 1:
             texts = [path for path in expand(sources, split) if not is_shard_source(path)]
-            vocabulary = train_vocabulary(texts, self.reading.documents(), self.spec.vocab_size)
+            vocabulary = train_vocabulary(texts, self.reading.reader(), self.spec.vocab_size)
         opened = [self._part(part, folder, vocabulary, split) for part, folder in zip(parts, folders, strict=True)]
         vocabulary = vocabulary or opened[0].vocabulary
         if chats := [part for part in opened if isinstance(part, ChatCorpus)]:
@@ -61,8 +61,8 @@ class Opener:
         return replace(corpus, packing=self.packing) if isinstance(corpus, ChatCorpus) else corpus
 
 
-def _divided(sources: Sequence[Path], *, weighted: bool) -> Iterator[Part]:
-    """With weights each source is a part. Without, each prepared folder is one, and all the rest another."""
+def _group_sources(sources: Sequence[Path], *, weighted: bool) -> Iterator[Part]:
+    """With weights, each source is a part. Without them, each prepared folder is a part, and all else forms one."""
     rest = []
     for source in sources:
         folders = prepared_folders(source)
@@ -85,7 +85,7 @@ def parts_of(corpus: Corpus) -> Sequence[Corpus]:
     return corpus.parts if isinstance(corpus, Mixture) else [corpus]
 
 
-def chats_of(corpus: Corpus) -> list[ChatCorpus]:
+def chat_parts(corpus: Corpus) -> list[ChatCorpus]:
     return [part for part in parts_of(corpus) if isinstance(part, ChatCorpus)]
 
 

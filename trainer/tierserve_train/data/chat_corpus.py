@@ -53,7 +53,7 @@ class _Packed(Rows):
             else:
                 at = int(bounds.searchsorted(start + seq_len + 1, "right")) - 1 if corpus.packing else at + 1
                 spans.extend((start, start, int(bounds[at])))
-        self._spans = np.array(spans).reshape(-1, 3)  # where a row starts, where its targets may, and where it ends
+        self._spans = np.array(spans).reshape(-1, 3)  # each row's start, first possible target, and end
         self.count = len(self._spans)
 
     def drawn(self, number: int, seed: int) -> Row:
@@ -65,7 +65,7 @@ class _Packed(Rows):
         return (partial(self._row, index) for index in range(max(1, count)))
 
     def _windows(self, start: int, end: int) -> Iterator[tuple[int, int, int]]:
-        """Cutting a long sequence off would lose the end tokens. Later rows go back half a row or more for context."""
+        """Rows that overlap by half or more, for a sequence too long for one. Truncating would lose its end token."""
         done = start + 1
         while done < end:
             first = done + int(self._corpus.scored[done:end].argmax())
