@@ -45,7 +45,7 @@ def test_batched_and_shared_sequences_score_as_each_does_alone(family, monkeypat
 def test_a_missing_harness_or_folder_is_named(monkeypatch, tmp_path, capsys):
     assert "no folder" in refusal(capsys, "tasks", "--include-path", tmp_path / "absent")
     monkeypatch.setattr(tasks_command, "find_spec", lambda name: None)
-    assert "pip install" in refusal(capsys, "tasks")
+    assert "`tasks` extra" in refusal(capsys, "tasks")
 
 
 def made_up_row(text, n):
