@@ -21,9 +21,9 @@ from benchmarks.streams import token_seconds
 from benchmarks.supernet import KV_CACHE_MB, PROMPT
 from tierserve.bench.workload import Call
 from tierserve.model.describe import describe
-from tierserve.model.layout import tier_parameters
 from tierserve.model.rungs import DTYPES
 from tierserve.model.source import open_model
+from tierserve.model.tensor_shapes import tier_parameters
 
 YARDSTICK = "SmolLM2-1.7B"
 GREEDY, SAMPLED = {"temperature": 0}, {"temperature": 1, "top_k": 64, "top_p": 0.95}

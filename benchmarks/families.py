@@ -10,8 +10,8 @@ import numpy as np
 
 from benchmarks.sweeps import arguments, halved, sweep
 from tierserve.model.config import parse_spec
-from tierserve.model.layout import tier_parameters
 from tierserve.model.spec import FIVE_TIER_NAMES, Family
+from tierserve.model.tensor_shapes import tier_parameters
 from tierserve_train.plots import panels
 from tierserve_train.progress import table
 

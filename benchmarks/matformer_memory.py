@@ -15,17 +15,17 @@ import torch
 
 from benchmarks.figures import Figure, table
 from benchmarks.harness import machine, serve
+from tierserve.bench.client import Target
 from tierserve.bench.load import replay
-from tierserve.bench.wire import Target
 from tierserve.bench.workload import Call
 from tierserve.model.config import parse_spec
 from tierserve.model.describe import describe
 from tierserve.model.formats.export import write_tensors
 from tierserve.model.formats.released import released_sources
-from tierserve.model.layout import Shape
 from tierserve.model.model import LazyWeights, Model
 from tierserve.model.presets import PRESETS
 from tierserve.model.synthetic import random_model
+from tierserve.model.tensor_shapes import Shape
 
 KV_CACHE_MB = 512
 ALLOWANCE = 1.5e9  # bytes, beyond the served weights

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from benchmarks.figures import PERCENT, Figure, table
 from tierserve.backends.base import Backend
-from tierserve.backends.batch import Batch, Draws
+from tierserve.backends.batch import Batch, SamplingBatch
 from tierserve.backends.choose import choose_backends
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.engine import Engine
@@ -37,7 +37,7 @@ class Timed:
         self.forward_seconds = time.perf_counter() - began
         return logits
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
         began = time.perf_counter()
         ids = self._backend.sample(logits, draws)
         self.sample_seconds = time.perf_counter() - began

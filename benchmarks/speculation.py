@@ -9,9 +9,9 @@ import json
 from contextlib import ExitStack
 
 from benchmarks.harness import Server, serve
+from tierserve.bench.client import Target
 from tierserve.bench.load import replay
 from tierserve.bench.result import Result
-from tierserve.bench.wire import Target
 from tierserve.bench.workload import Call
 
 OPENINGS = ["Once upon a time", "One day, a little dog", "Lily and Tom went to the", "The old king was sad because"]

@@ -8,8 +8,8 @@ import uvloop
 
 from benchmarks.figures import Figure
 from benchmarks.roofline import measure_roofline
+from tierserve.bench.client import Target
 from tierserve.bench.load import replay
-from tierserve.bench.wire import Target
 from tierserve.bench.workload import Call
 
 

@@ -17,6 +17,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.profiler import ProfilerActivity, profile
 
+from benchmarks import figures
+from benchmarks.figures import TIMES, Figure
 from benchmarks.roofline import measure_roofline
 from tierserve.model.config import parse_spec
 from tierserve.model.module import StairLinear
@@ -121,6 +123,11 @@ def main() -> None:
         for name, speed in speeds.items()
     ]
     print(table(("step", "tokens/s", "joint is faster by", "useful share of peak", "peak memory"), rows))
+    targets = zip([name for name in WAYS if name != JOINT], (2.7, 1.1), strict=True)
+    gains = [
+        Figure(f"Joint against {name}", speeds[JOINT] / speeds[name], least, form=TIMES) for name, least in targets
+    ]
+    print(f"\n{figures.table(gains)}")
     print(f"\n{world.device.type}, {torch.get_num_threads()} threads, {world.dtype}, peak {peak / 1e9:,.0f} GFLOP/s")
 
 

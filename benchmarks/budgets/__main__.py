@@ -18,9 +18,9 @@ from benchmarks.budgets.report import report
 from benchmarks.budgets.trials import PINNED_LOW, PINNED_MAX, REJECT, ROUTED, Trials
 from benchmarks.budgets.workloads import RAMP, like_the_trace
 from benchmarks.harness import TIERSERVE, machine, serve
+from tierserve.bench.client import Target
 from tierserve.bench.load import tier_names
 from tierserve.bench.trace import read_trace
-from tierserve.bench.wire import Target
 
 TRIALS = ("steady", "reject", "max", "bursts", "changes", "calm", "pausing", "needed", "background", "autocomplete")
 # The default grids, in requests for each mean idle latency at max. They suit a supernet on a CPU.

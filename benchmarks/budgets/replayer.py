@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean
 
+from tierserve.bench.client import Target
 from tierserve.bench.load import replay
 from tierserve.bench.result import Result
-from tierserve.bench.wire import Target
 from tierserve.bench.workload import Call
 
 Replay = Callable[[Sequence[Call]], list[Result]]

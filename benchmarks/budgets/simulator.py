@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tierserve.backends.base import Backends, Setup
-from tierserve.backends.batch import Batch, Draws
+from tierserve.backends.batch import Batch, SamplingBatch
 from tierserve.engine.calibration import footprint_of
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.engine import Engine
@@ -120,7 +120,7 @@ class _Backend:
         self._lower = self._below_top + len(self._footprint.kv_values) - 1 - batch.output_tiers
         return self._logits[: len(batch.output_rows)]
 
-    def sample(self, logits: Tensor, draws: Draws) -> _Samples:
+    def sample(self, logits: Tensor, draws: SamplingBatch) -> _Samples:
         """The top tier's token follows from the noise alone, and a lower tier's is the same one or a neighbour."""
         noise = ((draws.keys ^ draws.keys >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9) >> np.uint64(24)).astype(
             int

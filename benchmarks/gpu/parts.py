@@ -27,8 +27,8 @@ from benchmarks.gpu import speed
 from benchmarks.gpu.processes import ROOT
 from benchmarks.gpu.sizes import REAL, REHEARSAL, Sizes
 from tierserve.backends.torch_backend import TorchBackend
+from tierserve.backends.triton.check_batches import covering_batches
 from tierserve.backends.triton.startup import release_memory, row_errors
-from tierserve.backends.triton.trials import covering_batches
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.engine import Engine
 from tierserve.engine.garbage_collection import freeze_heap

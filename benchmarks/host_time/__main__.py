@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.figures import TIMES, Figure, table
 from benchmarks.harness import machine
 from benchmarks.host_time.loop import CONFIG, idle_backend, milliseconds
-from tierserve.backends.base import Backends, lone_layout
+from tierserve.backends.base import Backends, single_model_layout
 from tierserve.engine.engine import Engine
 from tierserve.engine.garbage_collection import freeze_heap
 from tierserve.model.ladder import Ladder, Rung
@@ -26,7 +26,7 @@ BUDGET_SECONDS = {"pinned": None, "with budgets": 60}
 
 def ours(streams: int, seconds: float | None, steps: int) -> float:
     model, backend = idle_backend()
-    backends = Backends([backend], lone_layout(model.spec, backend.setup), lambda frames: None)
+    backends = Backends([backend], single_model_layout(model.spec, backend.setup), lambda frames: None)
     engine = Engine(Ladder.of([Rung(model)]), CONFIG, backends)
     freeze_heap()
     budget = Budget(seconds) if seconds else None

@@ -12,8 +12,8 @@ import orjson
 
 from benchmarks.budgets.replayer import Replayer
 from benchmarks.harness import Server, free_port, launch, serve
+from tierserve.bench.client import Target
 from tierserve.bench.result import Result
-from tierserve.bench.wire import Target
 from tierserve.bench.workload import Call
 
 # The flags of benchmarks/peers.py, with room for the longest request in each slot. No prompt is sent twice, so

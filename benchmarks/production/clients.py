@@ -7,7 +7,7 @@ import aiohttp
 import orjson
 
 from benchmarks.production.traffic import Errand, Json
-from tierserve.bench.wire import Target
+from tierserve.bench.client import Target
 
 FAULTS = ("5xx", "hung", "cut off", "wrong status")
 LAST_EVENTS = ("response.completed", "response.incomplete", "message_stop")

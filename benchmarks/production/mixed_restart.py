@@ -16,8 +16,8 @@ from benchmarks.production.clients import FAULTS, send, session_for
 from benchmarks.production.replicas import Replicas
 from benchmarks.production.traffic import ROUTES, Errand, errands
 from benchmarks.production.trial import Options, on_a_ladder
+from tierserve.bench.client import Target
 from tierserve.bench.load import tier_names
-from tierserve.bench.wire import Target
 
 MODELS = ()
 CLIENTS = 16

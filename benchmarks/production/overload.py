@@ -21,9 +21,9 @@ from benchmarks.production.trial import (
     probing,
     settle,
 )
+from tierserve.bench.client import Target
 from tierserve.bench.load import replay, saturate
 from tierserve.bench.result import Result
-from tierserve.bench.wire import Target
 from tierserve.bench.workload import poisson
 
 MODELS = [LARGE_MODEL]

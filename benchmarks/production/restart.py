@@ -12,9 +12,9 @@ import uvloop
 from benchmarks.figures import Figure
 from benchmarks.production.replicas import Replicas
 from benchmarks.production.trial import LARGE_MODEL, TYPICAL_CALL, Options, capacity, idle_latency, percent_kept
+from tierserve.bench.client import Target
 from tierserve.bench.load import replay
 from tierserve.bench.result import Result
-from tierserve.bench.wire import Target
 from tierserve.bench.workload import poisson
 
 MODELS = [LARGE_MODEL]

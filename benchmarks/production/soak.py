@@ -23,8 +23,8 @@ from benchmarks.production.clients import FAULTS, send, session_for
 from benchmarks.production.neighbours import Neighbour, misbehave, neighbours
 from benchmarks.production.traffic import ROUTES, Errand, errands
 from benchmarks.production.trial import Options, idle_figures, on_a_ladder, probing, settle, total
+from tierserve.bench.client import Target
 from tierserve.bench.load import tier_names
-from tierserve.bench.wire import Target
 
 MODELS = ()
 REQUESTS, ROUNDS, CLIENTS = 50_000, 10, 64

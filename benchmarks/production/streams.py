@@ -6,8 +6,8 @@ import uvloop
 
 from benchmarks.figures import Figure
 from benchmarks.production.trial import Options, idle_figures, settle
+from tierserve.bench.client import Target
 from tierserve.bench.load import replay, tier_names
-from tierserve.bench.wire import Target
 from tierserve.bench.workload import Call
 
 MODELS = ()

@@ -17,9 +17,9 @@ import uvloop
 
 from benchmarks.figures import Figure
 from benchmarks.harness import Server, serve
+from tierserve.bench.client import Target
 from tierserve.bench.load import saturate
 from tierserve.bench.result import Result
-from tierserve.bench.wire import Target
 from tierserve.bench.workload import Call
 from tierserve.model.extract import extract
 from tierserve.model.formats.export import write_model

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from tierserve.backends.base import Setup
-from tierserve.backends.batch import Batch, Draws
+from tierserve.backends.batch import Batch, SamplingBatch
 from tierserve.backends.choose import build_backends
 from tierserve.backends.sampling import noise_keys
 from tierserve.model.describe import describe
@@ -108,7 +108,7 @@ def check_window(model, backend, device="cpu"):
 
 
 def draws(count, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
-    return Draws(
+    return SamplingBatch(
         np.full(count, temperature, np.float32),
         np.full(count, top_k, np.int32),
         np.full(count, top_p, np.float32),

@@ -12,8 +12,8 @@ from benchmarks.budgets.trials import PINNED_LOW, PINNED_MAX, REJECT, ROUTED
 from benchmarks.figures import TIMES, Figure, table
 from benchmarks.ladder.report import report as ladder_report
 from benchmarks.ladder.workloads import questions, read_lambada, right_and_on_time, with_text
+from tierserve.bench.client import Target
 from tierserve.bench.result import Result
-from tierserve.bench.wire import Target
 from tierserve.bench.workload import Call, lasting, mean_rate
 
 SECOND = {"latency_budget_ms": 1000}

@@ -10,8 +10,8 @@ from shutil import which
 import pytest
 import uvloop
 
+from tierserve.bench.client import Target
 from tierserve.bench.load import saturate
-from tierserve.bench.wire import Target
 from tierserve.bench.workload import Call
 from tierserve.errors import TierserveError
 

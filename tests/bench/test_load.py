@@ -5,8 +5,8 @@ import time
 
 import pytest
 
+from tierserve.bench.client import Target
 from tierserve.bench.load import model_contexts, replay, saturate, tier_names
-from tierserve.bench.wire import Target
 from tierserve.bench.workload import Call
 
 TOKEN = 'data: {"choices":[{"text":"a","finish_reason":null}]}\n\n'

@@ -16,9 +16,9 @@ from tests.native.shapes import EVERY_FEATURE
 from tierserve.backends.base import Setup
 from tierserve.backends.torch_backend import TorchBackend
 from tierserve.backends.triton.backend import TritonBackend
+from tierserve.backends.triton.check_batches import batches_of, covering_batches
 from tierserve.backends.triton.descriptor import Descriptor
 from tierserve.backends.triton.startup import TOLERANCE, row_errors
-from tierserve.backends.triton.trials import batches_of, covering_batches
 from tierserve.model.config import parse_spec
 from tierserve.model.describe import describe
 from tierserve.model.presets import PRESETS

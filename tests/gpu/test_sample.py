@@ -7,7 +7,7 @@ import torch
 from tests.backends.contract import build, draws
 from tests.gpu.devices import DEVICE
 from tierserve.backends import sampling
-from tierserve.backends.batch import Draws
+from tierserve.backends.batch import SamplingBatch
 from tierserve.backends.triton.backend import TritonBackend
 
 ROWS, IDS = (256, 50_277) if DEVICE == "cuda" else (6, 5000)
@@ -51,7 +51,7 @@ def test_samples_follow_the_definition(backend, settings):
 
 def test_each_row_has_settings_of_its_own(backend):
     rows = [draws(1, **settings) for settings in SETTINGS]
-    mixed = Draws(*(np.concatenate(field) for field in zip(*(vars(row).values() for row in rows), strict=True)))
+    mixed = SamplingBatch(*(np.concatenate(field) for field in zip(*(vars(row).values() for row in rows), strict=True)))
     logits = random_logits()[:1].repeat(len(rows), 1)
     assert torch.equal(backend.sample(logits.to(DEVICE), mixed).cpu(), sampling.sample(logits[:, :IDS], mixed))
 

@@ -20,8 +20,8 @@ from tierserve.backends.base import Setup
 from tierserve.backends.choose import build_backends
 from tierserve.backends.kv_pool import KVPool
 from tierserve.backends.triton import backend, recorder
+from tierserve.backends.triton.check_batches import covering_batches
 from tierserve.backends.triton.launch import Launch
-from tierserve.backends.triton.trials import covering_batches
 from tierserve.engine.config import EngineConfig
 from tierserve.engine.process import EngineProcess
 from tierserve.errors import KernelFault, TierserveError

@@ -9,9 +9,9 @@ from tests.backends.contract import GOLDEN, build
 from tierserve.backends.native.backend import NativeBackend
 from tierserve.backends.torch_backend import TorchBackend
 from tierserve.model.config import parse_spec
-from tierserve.model.layout import tensor_shapes
 from tierserve.model.model import Model
 from tierserve.model.synthetic import stand_in_vocabulary
+from tierserve.model.tensor_shapes import tensor_shapes
 
 BACKENDS = (TorchBackend, NativeBackend)
 IDS = [(7 * position + 3) % 61 for position in range(19)]

@@ -19,8 +19,8 @@ from tierserve.model import architectures
 from tierserve.model.architectures import adapters, hub_spec
 from tierserve.model.extract import extract
 from tierserve.model.formats.export import write_model
-from tierserve.model.layout import tier_parameters
 from tierserve.model.source import open_model
+from tierserve.model.tensor_shapes import tier_parameters
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IDS = random.Random(0).choices(range(101), k=90)

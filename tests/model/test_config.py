@@ -7,8 +7,8 @@ from tests.backends.contract import GOLDEN
 from tests.model.support import VARIANTS
 from tierserve.errors import ModelError
 from tierserve.model.config import OWN_RULES, RULES, parse_spec, spec_json
-from tierserve.model.layout import tensor_shapes, tier_parameters
 from tierserve.model.presets import PRESETS
+from tierserve.model.tensor_shapes import tensor_shapes, tier_parameters
 
 PAPER = json.loads((GOLDEN / "paper_configs.json").read_text())
 SCALES = {"scale1": "119m-285m", "scale2": "375m-906m", "scale3": "675m-1.69b"}

@@ -8,11 +8,11 @@ from tests.backends.contract import CASES, GOLDEN
 from tests.model.support import BACKENDS, IDS, VARIANTS, noisy_model, served_logits
 from tierserve.model.config import parse_spec
 from tierserve.model.describe import describe
-from tierserve.model.layout import tier_parameters
 from tierserve.model.module import Supernet
 from tierserve.model.presets import PRESETS
 from tierserve.model.source import open_model
 from tierserve.model.synthetic import random_model
+from tierserve.model.tensor_shapes import tier_parameters
 
 
 def matrices(network):

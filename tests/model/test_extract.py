@@ -10,8 +10,8 @@ from tierserve.cli import extract as command
 from tierserve.errors import TierserveError
 from tierserve.model.extract import extract
 from tierserve.model.formats.export import write_model
-from tierserve.model.layout import tier_parameters
 from tierserve.model.source import open_model
+from tierserve.model.tensor_shapes import tier_parameters
 
 
 def run(*arguments):

@@ -7,7 +7,7 @@ import pytest
 from tests.text.families import VOCAB_SIZE, Family, Speaker
 from tierserve.errors import InvalidRequest
 from tierserve.serving.conversation import Conversation
-from tierserve.serving.prompts import Prompter
+from tierserve.serving.prompts import PromptBuilder
 
 TURNS = [("system", "A"), ("developer", "B"), ("user", "C"), ("assistant", "D"), ("system", "E"), ("user", "F")]
 
@@ -17,7 +17,7 @@ def prompt(shown):
     speaker = Speaker(Family("{% for m in messages %}" + turn + "{% endfor %}", [], [], ""))
     model = SimpleNamespace(vocabulary=speaker.vocabulary, lineup=SimpleNamespace(vocab_size=VOCAB_SIZE))
     chat = Conversation.read({"messages": [{"role": role, "content": text} for role, text in TURNS]})
-    return Prompter(model, speaker.codec, trust_messages=False).encode(chat).text
+    return PromptBuilder(model, speaker.codec, trust_messages=False).encode(chat).text
 
 
 @pytest.mark.parametrize(

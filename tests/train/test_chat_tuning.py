@@ -18,7 +18,7 @@ from tierserve.errors import TierserveError
 from tierserve.model.model import Vocabulary
 from tierserve.model.tokenization.vocabulary import read_vocabulary
 from tierserve.serving.conversation import Conversation
-from tierserve.serving.prompts import Prompter
+from tierserve.serving.prompts import PromptBuilder
 from tierserve.text.codec import Codec
 from tierserve_train.data import preparing
 from tierserve_train.data.batches import Batches
@@ -53,7 +53,7 @@ def exchanges(vocabulary, record):
 def served_prompts(vocabulary, record):
     lineup = SimpleNamespace(vocab_size=vocabulary.size)
     model, codec = SimpleNamespace(vocabulary=vocabulary, lineup=lineup), Codec(vocabulary, vocabulary.size)
-    prompter, messages = Prompter(model, codec, trust_messages=False), record["messages"]
+    prompter, messages = PromptBuilder(model, codec, trust_messages=False), record["messages"]
     return [
         prompter.encode(Conversation.model_validate(record | {"messages": messages[:at]})).ids
         for at, message in enumerate(messages)

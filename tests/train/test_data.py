@@ -143,6 +143,11 @@ def test_a_text_beside_a_conversation_is_read_as_it_always_was(tmp_path, capsys)
     assert "--text-field messages" in capsys.readouterr().err
 
 
+def test_so_is_one_beside_another_spelling(tmp_path, capsys):
+    assert prepared(tmp_path, "a.jsonl", b'{"Text": "b", "text": "a"}').ids.tolist() == stream("a")
+    assert "--text-field Text" in capsys.readouterr().err
+
+
 def test_a_long_plain_file_is_one_document(tmp_path):
     text = "a line\n" * 12_000 + "x" * 140_000
     assert prepared(tmp_path, "a.txt", text.encode()).ids.tolist() == stream(text)
@@ -158,7 +163,7 @@ FAULTS = {
     "inner.json": (b'[{\n"text": "a",\n"id": ?}' + b',"b"' * 99 + b"]", r"inner.json, line 3: not valid JSON"),
     "body.json": (b'[{"text": "a"}, {"body": "b"}]', r"body.json, line 1, record 2: .*'body'.*--text-field"),
     "none.csv": (b"Stories\ntitle;kind\na;text", r"none.csv, line 2: .*\['title', 'kind'\].*--text-field"),
-    "two.csv": (b"id,Text,text\n1,a,b", r"two.csv, line 1: several .*\['Text', 'text'\].*--text-field"),
+    "two.csv": (b"id,Text,TEXT\n1,a,b", r"two.csv, line 1: several .*\['Text', 'TEXT'\].*--text-field"),
     "same.tsv": (b"text\ttext\na\tb", r"same.tsv, line 1: several .*Rename one"),
     "comma.csv": (b'id,text\n1,"a\nb"\n2,Well, no', r"comma.csv, line 4: the row has 3 cells, and the header 2"),
     "break.csv": (b"text,id\nOne\nline,1", r"break.csv, line 2: the row has 1 cell"),

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from tierserve.model.config import parse_spec
-from tierserve.model.layout import tier_parameters
 from tierserve.model.module import Supernet
+from tierserve.model.tensor_shapes import tier_parameters
 from tierserve_train.config import Config, Optim
 from tierserve_train.learning import mu
 from tierserve_train.learning.learner import InitialWeights, Learner

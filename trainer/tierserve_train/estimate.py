@@ -6,9 +6,9 @@ from datetime import timedelta
 
 import torch
 
-from tierserve.model.layout import tier_parameters
 from tierserve.model.model import Model
 from tierserve.model.spec import Spec
+from tierserve.model.tensor_shapes import tier_parameters
 from tierserve_train.config import Config
 from tierserve_train.learning.frozen import FrozenModel
 from tierserve_train.learning.memory import fitting_sequences, measure_needs, one_layer_learner, parameter_counts

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tierserve.errors import ModelError
-from tierserve.model import effective
-from tierserve.model.layout import tensor_shapes
+from tierserve.model import tier_weights
 from tierserve.model.model import LazyWeights, Model
 from tierserve.model.spec import Spec
+from tierserve.model.tensor_shapes import tensor_shapes
 from tierserve_train.learning.learner import InitialWeights
 
 
@@ -69,7 +69,9 @@ def random_start(model: Model, spec: Spec) -> InitialWeights:
     }
     if f"readouts.{top}.weight" in new:
         del readers["readout.weight"]
-        readers |= {f"readouts.{size}.weight": partial(effective.readout, model, size) for size in model.spec.trained}
+        readers |= {
+            f"readouts.{size}.weight": partial(tier_weights.readout, model, size) for size in model.spec.trained
+        }
     if f"final_norms.{top}.weight" in new:
         del readers["final_norm.weight"]
         readers |= {f"final_norms.{size}.weight": partial(_gain, model, size) for size in model.spec.trained}
@@ -95,7 +97,7 @@ def _as_tier_below(model: Model, spec: Spec) -> dict[str, Callable[[], Tensor]]:
         scale *= spec.iota(size) / spec.iota(below)
     values: dict[str, Callable[[], Tensor]] = {
         "final_norm.weight": lambda: _gain(model, below).float() * scale,
-        "readout.weight": lambda: F.pad(effective.readout(model, below), (0, 0 if together else wider - width)),
+        "readout.weight": lambda: F.pad(tier_weights.readout(model, below), (0, 0 if together else wider - width)),
         "alpha": lambda: model.weights["alpha"][-1].expand(shapes["alpha"]),
     }
     if not together:
@@ -124,4 +126,4 @@ def _as_tier_below(model: Model, spec: Spec) -> dict[str, Callable[[], Tensor]]:
 
 
 def _gain(model: Model, size: int) -> Tensor:
-    return model.weights[effective.terminal_gain_name(model, size)][: model.spec.width(size)]
+    return model.weights[tier_weights.terminal_gain_name(model, size)][: model.spec.width(size)]

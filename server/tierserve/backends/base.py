@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from tierserve.backends.batch import Batch, Draws
+from tierserve.backends.batch import Batch, SamplingBatch
 from tierserve.model.kv_layout import KVLayout
 from tierserve.model.lineup import DType
 from tierserve.model.spec import Spec
@@ -43,7 +43,7 @@ class Backend(Protocol):
         no row does. On a GPU neither method waits for the device.
         """
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
         """Gives a fresh tensor of one id per row of `logits`, and does not change `logits`."""
 
 
@@ -60,6 +60,6 @@ class Backends:
     clear: Callable[[list[int]], None]  # zeroes these frames, without waiting for a GPU
 
 
-def lone_layout(spec: Spec, setup: Setup) -> KVLayout:
+def single_model_layout(spec: Spec, setup: Setup) -> KVLayout:
     """The KV layout of a back end that is not part of a ladder, in which each frame is one page."""
     return KVLayout.of([(spec, setup.dtype)], setup.pages)

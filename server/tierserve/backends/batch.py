@@ -66,7 +66,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Draws:
+class SamplingBatch:
     """The sampling parameters of each output. `sampling.sample` defines the result."""
 
     temperature: Floats  # 0 is greedy; anything else is at least 1e-5

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tierserve.backends.batch import Draws
+from tierserve.backends.batch import SamplingBatch
 
 NOT_FINITE = -1  # the sample of a row whose logits hold a NaN or +inf, or nothing but -inf
 LOW_32 = 0xFFFF_FFFF
@@ -35,14 +35,14 @@ def gumbel_noise(keys: Tensor, ids: int) -> Tensor:
     return -torch.log(-torch.log(uniform))
 
 
-def sample(logits: Tensor, draws: Draws) -> Tensor:
+def sample(logits: Tensor, draws: SamplingBatch) -> Tensor:
     """Temperature, then top-k, then top-p of what is left, and min-p. Ids that tie at a cutoff are all kept."""
     peaks, likeliest = logits.max(-1)
     ids = _draw(logits - peaks[:, None], draws) if draws.temperature.any() else likeliest
     return ids.masked_fill_(~peaks.isfinite(), NOT_FINITE)
 
 
-def _draw(logits: Tensor, draws: Draws) -> Tensor:
+def _draw(logits: Tensor, draws: SamplingBatch) -> Tensor:
     """The caller has shifted each row so that its highest logit is 0."""
     temperature, top_k, top_p, min_p = (
         torch.from_numpy(setting).to(logits.device)[:, None]

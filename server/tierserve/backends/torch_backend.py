@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tierserve.backends import sampling
-from tierserve.backends.base import Backends, Setup, lone_layout
-from tierserve.backends.batch import Batch, Draws, Ints, stairs
+from tierserve.backends.base import Backends, Setup, single_model_layout
+from tierserve.backends.batch import Batch, Ints, SamplingBatch, stairs
 from tierserve.backends.forward import forward
 from tierserve.backends.kv_pool import KVPool
 from tierserve.backends.loading import PackedBlock, fill, float_type
@@ -42,14 +42,14 @@ class TorchBackend:
         self.embedding = _load(network.embedding(), dtype, setup.device)
         self.gain: Callable[[Read], Tensor] = cache(lambda read: _load(read(), torch.float32, setup.device))
         self.table: Callable[[Angles], Tensor] = cache(lambda angles: angles(setup.context(spec)).to(setup.device))
-        self.cache = (pool or KVPool.zeros(lone_layout(spec, setup), setup.device)).layers(rung, dtype)
+        self.cache = (pool or KVPool.zeros(single_model_layout(spec, setup), setup.device)).layers(rung, dtype)
         self.products = dict(each for matrix in (*network.trunk, network.readout) for each in _products(matrix, setup))
 
     @torch.no_grad()
     def forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
         return forward(self.network, _EagerOperations(self, batch, previous))
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
         return sampling.sample(logits[:, : self.setup.sampled_ids], draws)
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import orjson
 
+from tierserve.bench.client import Target, error_message, send
 from tierserve.bench.connections import HttpResponse
 from tierserve.bench.idle import IdleLatency, probe_sizes
 from tierserve.bench.result import Result
-from tierserve.bench.wire import Target, error_message, send
 from tierserve.bench.workload import Call
 from tierserve.errors import TierserveError
 

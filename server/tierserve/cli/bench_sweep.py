@@ -12,11 +12,11 @@ import uvloop
 from tqdm import tqdm
 
 from tierserve.bench import workload
+from tierserve.bench.client import Target
 from tierserve.bench.load import model_contexts, probe_idle, replay, saturate, tier_names
 from tierserve.bench.result import BUDGET_FIELDS, Result
 from tierserve.bench.summary import Run, summarize
 from tierserve.bench.trace import read_trace
-from tierserve.bench.wire import Target
 from tierserve.bench.workload import Call
 from tierserve.errors import TierserveError
 

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
 
     from tierserve.model.extract import extract
     from tierserve.model.formats.export import write_model
-    from tierserve.model.layout import tier_parameters
+    from tierserve.model.tensor_shapes import tier_parameters
 
     write_model(extract(model, tier), out, getattr(torch, args.dtype))
     print(f"Wrote tier {tier.name} of {model.name} ({tier_parameters(model.spec, tier):,} parameters) to {out}")

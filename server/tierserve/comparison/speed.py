@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from tierserve.backends.base import Backends
-from tierserve.backends.batch import Draws
+from tierserve.backends.batch import SamplingBatch
 from tierserve.comparison.runner import TierRunner
 from tierserve.model.kv_layout import blocks_for
 from tierserve.model.lineup import Lineup
@@ -30,7 +30,7 @@ def measure_speed(backends: Backends, lineup: Lineup, streams: int, context: int
 def _step_times(runner: TierRunner, streams: int, context: int) -> list[float]:
     """A step's time does not depend on what the KV holds, so no prompt is read first."""
     batch, zeros = runner.batch(context - 1, np.zeros((streams, 1))), np.zeros(streams, np.float32)
-    greedy = Draws(zeros, zeros.astype(np.int32), zeros + 1, zeros, zeros.astype(np.uint64))
+    greedy = SamplingBatch(zeros, zeros.astype(np.int32), zeros + 1, zeros, zeros.astype(np.uint64))
 
     def step() -> float:
         began = time.perf_counter()

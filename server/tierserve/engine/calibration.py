@@ -7,7 +7,7 @@ from math import ceil
 import numpy as np
 
 from tierserve.backends.base import Backends, Setup
-from tierserve.backends.batch import Batch, Draws
+from tierserve.backends.batch import Batch, SamplingBatch
 from tierserve.model.blocks import Matrix
 from tierserve.model.describe import describe
 from tierserve.model.kv_layout import PAGE_TOKENS, blocks_for
@@ -84,7 +84,7 @@ def _cases(setup: Setup, top: int, context: int) -> list[Case]:
     return [case for case in dict.fromkeys(fitting) if len(case) <= setup.max_outputs]
 
 
-def _batch(backends: Backends, top: ServedTier, case: Case) -> tuple[Batch, Draws]:
+def _batch(backends: Backends, top: ServedTier, case: Case) -> tuple[Batch, SamplingBatch]:
     levels, starts, lengths = np.array(case, np.int32).T.copy()
     shape = len(case), top.kv_heads, blocks_for(int((starts + lengths).max()))
     paging, count = backends.layout.pagings[top.rung], int(np.prod(shape))
@@ -95,4 +95,4 @@ def _batch(backends: Backends, top: ServedTier, case: Case) -> tuple[Batch, Draw
     tokens = np.arange(lengths.sum(), dtype=np.int32) % backends.rungs[top.rung].setup.sampled_ids
     last_rows, ones = lengths.cumsum(dtype=np.int32) - 1, np.ones(len(case), np.float32)
     batch = Batch(levels, starts, lengths, pages, tokens, np.full_like(tokens, -1), last_rows, levels)
-    return batch, Draws(ones, np.zeros_like(levels), ones, 0 * ones, np.arange(len(case), dtype=np.uint64))
+    return batch, SamplingBatch(ones, np.zeros_like(levels), ones, 0 * ones, np.arange(len(case), dtype=np.uint64))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tierserve.backends.base import Backends
-from tierserve.backends.batch import Batch, Draws
+from tierserve.backends.batch import Batch, SamplingBatch
 from tierserve.backends.sampling import KEY_STEP, NOT_FINITE, noise_keys
 from tierserve.engine.logit_processing import LogitsProcessor
 from tierserve.engine.scoring import Output, Scoring
@@ -32,7 +32,7 @@ class LaunchedStep:
 
     step: Step
     batch: Batch
-    draws: Draws | None
+    draws: SamplingBatch | None
     samples: Tensor | None  # on the device
     scoring: Scoring | None
     errors: dict[Sequence, str]
@@ -149,9 +149,11 @@ class Executor:
         )
         return batch, samples
 
-    def _draws(self, slots: Ints, positions: Ints) -> Draws:
+    def _draws(self, slots: Ints, positions: Ints) -> SamplingBatch:
         temperature, top_k, top_p, min_p = self._table.filters.take(slots, 1).astype(np.float32)
-        return Draws(temperature, top_k.astype(np.int32), top_p, min_p, noise_keys(self._table.seed[slots], positions))
+        return SamplingBatch(
+            temperature, top_k.astype(np.int32), top_p, min_p, noise_keys(self._table.seed[slots], positions)
+        )
 
     def _process_logits(self, logits: Tensor, outputs: list[Output], launched: LaunchedStep) -> Tensor:
         processed, scoring, wanted = logits, launched.scoring, self._table.processes_logits

@@ -7,12 +7,12 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from tierserve.model import effective
+from tierserve.model import tier_weights
 from tierserve.model.blocks import Angles, Attention, Block, Layer, Matrix, Network, Norm, Read
-from tierserve.model.layout import matrix_shapes
 from tierserve.model.model import Model
 from tierserve.model.rotary import paired_order, rotary_table
 from tierserve.model.spec import Family, Rotary, Spec
+from tierserve.model.tensor_shapes import matrix_shapes
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def describe(model: Model) -> Network:
         layers=tuple(layer(index) for index in range(spec.n_layers)),
         final_norm=Norm(
             tuple(spec.terminal_spans(tier.size) for tier in spec.tiers),
-            tuple(gain(effective.terminal_gain_name(model, tier.size), tier.width) for tier in spec.tiers),
+            tuple(gain(tier_weights.terminal_gain_name(model, tier.size), tier.width) for tier in spec.tiers),
         ),
         readout=Matrix(tuple(_readout(model, block_row) for block_row in readout), sensitive=True),
     )
@@ -110,7 +110,7 @@ def _one_for_each_tier(spec: Spec) -> list[_BlockRow]:
 
 def _readout(model: Model, block_row: _BlockRow) -> Block:
     spec, size = model.spec, block_row.size
-    read, scale = partial(effective.readout, model, size), effective.readout_scale(model, size)
+    read, scale = partial(tier_weights.readout, model, size), tier_weights.readout_scale(model, size)
     return Block(block_row.tiers, 0, spec.vocab_size, spec.width(size), read, scale)
 
 
@@ -146,7 +146,7 @@ def _matrix(
 def _stored_rows(model: Model, layer: int, name: str, block_row: _BlockRow) -> Tensor:
     spec = model.spec
     if spec.type == "dense":  # only its up projections have `below` above zero
-        return effective.dense_matrix(model, layer, name, block_row.size, block_row.below * spec.ffn_hidden)
+        return tier_weights.dense_matrix(model, layer, name, block_row.size, block_row.below * spec.ffn_hidden)
     suffix = "weight" if spec.type == "llama" else f"weight_{spec.supported.index(block_row.size)}"
     return model.weights[f"blocks.{layer}.{name}.{suffix}"]
 

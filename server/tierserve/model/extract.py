@@ -5,10 +5,10 @@ from functools import partial
 
 from torch import Tensor
 
-from tierserve.model import effective
-from tierserve.model.layout import Shape, tensor_shapes
+from tierserve.model import tier_weights
 from tierserve.model.model import LazyWeights, Model
 from tierserve.model.spec import Spec, Tier
+from tierserve.model.tensor_shapes import Shape, tensor_shapes
 
 
 def extract(model: Model, tier: Tier) -> Model:
@@ -39,8 +39,8 @@ def _cut_spec(spec: Spec, top: Tier) -> Spec:
 
 def _cut_tensor(model: Model, tier: Tier, shapes: dict[str, Shape], name: str) -> Tensor:
     if name == "readout.weight" and "readout_delta" not in shapes:
-        return effective.readout(model, tier.size)
-    stored = effective.terminal_gain_name(model, tier.size) if name == "final_norm.weight" else name
+        return tier_weights.readout(model, tier.size)
+    stored = tier_weights.terminal_gain_name(model, tier.size) if name == "final_norm.weight" else name
     return _corner(model.weights[stored], shapes[name])
 
 
@@ -72,11 +72,11 @@ def _standalone_spec(spec: Spec, tier: Tier) -> Spec:
 
 def _standalone_tensor(model: Model, tier: Tier, shapes: dict[str, Shape], name: str) -> Tensor:
     if name == "readout.weight":
-        return effective.readout(model, tier.size).float() * effective.readout_scale(model, tier.size)
+        return tier_weights.readout(model, tier.size).float() * tier_weights.readout_scale(model, tier.size)
     if not name.endswith(".weight_0"):
         return _corner(model.weights[name], shapes[name])
     _, layer, matrix = name.removesuffix(".weight_0").split(".", 2)
-    weight = effective.dense_matrix(model, int(layer), matrix, tier.size)
+    weight = tier_weights.dense_matrix(model, int(layer), matrix, tier.size)
     return weight / model.spec.ffn_expansion if matrix == "mlp.w2" else weight
 
 

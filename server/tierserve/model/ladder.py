@@ -7,10 +7,10 @@ from typing import Literal, get_args
 
 from tierserve.errors import ModelError
 from tierserve.model.kv_layout import KVLayout, value_bytes
-from tierserve.model.layout import tier_parameters
 from tierserve.model.lineup import DType, Lineup, Relation, ServedTier
 from tierserve.model.model import Model
 from tierserve.model.spec import FIVE_TIER_NAMES, Rounding
+from tierserve.model.tensor_shapes import tier_parameters
 
 DEFAULT_DTYPE: DType = "bfloat16"
 WEIGHT_BYTES: dict[DType, float] = {"float32": 4, "bfloat16": 2, "int8": 1, "int4": 4.25 / 8}  # scales included

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tierserve.model.layout import Shape, tensor_shapes
 from tierserve.model.model import LazyWeights, Model, Vocabulary
 from tierserve.model.spec import Spec
+from tierserve.model.tensor_shapes import Shape, tensor_shapes
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -15,7 +15,7 @@ from tierserve.serving.generation import Generation
 from tierserve.serving.input_settings import InputSettings
 from tierserve.serving.limits import MAX_CHOICES, MAX_LOGPROB_ENTRIES
 from tierserve.serving.options import Options
-from tierserve.serving.prompts import PreparedPrompt, Prompter
+from tierserve.serving.prompts import PreparedPrompt, PromptBuilder
 from tierserve.serving.request import GenerationRequest
 from tierserve.serving.tiers import ServedModel, TierRange
 from tierserve.text.answer import Answer
@@ -37,7 +37,7 @@ class InputProcessor:
         self.served = served
         # A lower rung's table may be padded further than the top's, and its log-probabilities may name those ids.
         self.codec = Codec(model.vocabulary, max(tier.vocab_size for tier in model.lineup.tiers))
-        self.prompter = Prompter(
+        self.prompter = PromptBuilder(
             model, self.codec, trust_messages=input_settings.special_tokens_in_messages == "tokens"
         )
         self._defaults = _model_defaults(model.vocabulary) if input_settings.sampling_defaults == "model" else {}

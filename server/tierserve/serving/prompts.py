@@ -24,7 +24,7 @@ class PreparedPrompt(NamedTuple):
     reply: ReplyConfig | None = None  # in a conversation
 
 
-class Prompter:
+class PromptBuilder:
     def __init__(self, model: Description, codec: Codec, *, trust_messages: bool) -> None:
         self.template = ChatTemplate(model.vocabulary)
         self._model, self._codec = model, codec

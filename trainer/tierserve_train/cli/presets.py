@@ -9,7 +9,7 @@ def add_arguments(command: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from tierserve.model.config import parse_spec
-    from tierserve.model.layout import tier_parameters
+    from tierserve.model.tensor_shapes import tier_parameters
     from tierserve_train.presets import PRESETS
     from tierserve_train.progress import table
     from tierserve_train.recipes import build_config

@@ -73,7 +73,7 @@ def open_teacher(args: Namespace) -> "Model | None":
 
 
 def run_job(job: "Job", args: Namespace) -> None:
-    from tierserve.model.layout import tier_parameters
+    from tierserve.model.tensor_shapes import tier_parameters
     from tierserve_train.estimate import dry_run
     from tierserve_train.learning.world import join_world
     from tierserve_train.progress import table

@@ -113,7 +113,7 @@ class ChatTokenizer:
         return prompt or [self._vocabulary.start_id], answer
 
     def _encode(self, conversation: Conversation, turns: int, *, add_generation_prompt: bool) -> list[int]:
-        """The steps of the server's `Prompter.encode`."""
+        """The steps of the server's `PromptBuilder.encode`."""
         try:
             tools = offered_tools(conversation.tools, ToolChoice())
             source = (self._vocabulary.tool_template if tools else None) or self._template.source

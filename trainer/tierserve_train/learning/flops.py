@@ -6,8 +6,8 @@ from functools import cache
 
 import torch
 
-from tierserve.model.layout import tier_parameters
 from tierserve.model.spec import Spec
+from tierserve.model.tensor_shapes import tier_parameters
 from tierserve_train.config import System
 from tierserve_train.learning.world import World
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tierserve.model.layout import tensor_shapes
 from tierserve.model.module import Supernet
 from tierserve.model.spec import Spec
+from tierserve.model.tensor_shapes import tensor_shapes
 from tierserve_train.config import Config
 from tierserve_train.learning.learner import Learner
 from tierserve_train.learning.losses import LOGITS_AT_ONCE

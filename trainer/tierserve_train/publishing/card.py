@@ -4,9 +4,9 @@ import json
 import re
 import shlex
 
-from tierserve.model.layout import tier_parameters
 from tierserve.model.model import Model
 from tierserve.model.spec import Family
+from tierserve.model.tensor_shapes import tier_parameters
 from tierserve_train.data.tokenizer import role_template
 from tierserve_train.progress import table
 from tierserve_train.publishing.ordinary import ordinary_config

@@ -5,8 +5,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from tierserve.model.layout import tensor_shapes
 from tierserve.model.spec import Family, Spec, Tier
+from tierserve.model.tensor_shapes import tensor_shapes
 
 MODULE = "modeling_supernet"
 CODE_FILE = f"{MODULE}.py"

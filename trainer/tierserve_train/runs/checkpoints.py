@@ -15,9 +15,9 @@ from torch.distributed import checkpoint as dcp
 
 from tierserve.errors import TierserveError
 from tierserve.model.config import parse_spec, spec_json
-from tierserve.model.layout import tensor_shapes
 from tierserve.model.model import Model, Vocabulary
 from tierserve.model.spec import Spec
+from tierserve.model.tensor_shapes import tensor_shapes
 from tierserve.model.tokenization.vocabulary import read_vocabulary
 from tierserve_train import files
 from tierserve_train.config import Config, Schedule, System

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tierserve.backends.base import Backend, Backends, Setup, lone_layout
-from tierserve.backends.batch import Batch, Draws
+from tierserve.backends.base import Backend, Backends, Setup, single_model_layout
+from tierserve.backends.batch import Batch, SamplingBatch
 from tierserve.backends.forward import forward
 from tierserve.backends.kv_pool import KVPool
 from tierserve.backends.native._kernels import Workspace, instruction_sets
@@ -46,7 +46,7 @@ class NativeBackend:
     def __init__(self, network: Network, setup: Setup, shared: tuple[Workspace, Paging] | None = None) -> None:
         self.setup, self._short_context = setup, network.spec.short_context
         self.instruction_set = choose_instruction_set()
-        alone = lone_layout(network.spec, setup)
+        alone = single_model_layout(network.spec, setup)
         workspace, paging = shared or (Workspace(setup.threads, alone.pool_bytes), alone.pagings[0])
         recorder = Recorder(network.spec, setup, self.instruction_set, workspace, paging)
         forward(network, recorder)
@@ -67,7 +67,7 @@ class NativeBackend:
         self._program.forward(*runs, pages, tokens, batch.output_rows, batch.output_tiers)
         return torch.from_numpy(self._logits[: len(batch.output_rows)])
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
         values = logits.numpy()
         ids = min(self.setup.sampled_ids, values.shape[1])
         sampled = np.empty(len(values), np.int64)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tierserve.backends.base import Backend, Backends, Setup
-from tierserve.backends.batch import Batch, Draws, padded_counts, power_of_two
+from tierserve.backends.batch import Batch, SamplingBatch, padded_counts, power_of_two
 from tierserve.backends.forward import forward
 from tierserve.backends.kv_pool import KVPool
 from tierserve.backends.triton.descriptor import staging_buffer
@@ -57,7 +57,7 @@ class TritonBackend:
             recording.readouts[power_of_two(most)]()
         return self.memory.logits[:outputs, : self.vocab_size]
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
         keys = draws.keys.view(np.int32)
         fields = [draws.temperature, draws.top_k, draws.top_p, draws.min_p, keys[0::2], keys[1::2]]
         host = staging_buffer(len(logits) * len(fields), logits.device)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from tierserve.backends.base import Setup, lone_layout
+from tierserve.backends.base import Setup, single_model_layout
 from tierserve.backends.kv_pool import KVPool
 from tierserve.backends.loading import float_type
 from tierserve.backends.triton.page_table import PageTable
@@ -26,7 +26,7 @@ class Memory:
     """One rung's device memory: its weights, page table and logits, and its views of the shared workspace."""
 
     def __init__(self, spec: Spec, setup: Setup, workspace: Workspace | None = None, rung: int = 0) -> None:
-        workspace = workspace or Workspace(KVPool.zeros(lone_layout(spec, setup), setup.device))
+        workspace = workspace or Workspace(KVPool.zeros(single_model_layout(spec, setup), setup.device))
         self.device, self.dtype = setup.device, float_type(setup.dtype)
         self.weights = Weights(spec, self.device, setup.dtype, setup.context(spec))
         self.cache = workspace.pool.layers(rung, self.dtype)

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from tierserve.backends import sampling
 from tierserve.backends.base import Backend, Backends, Setup
-from tierserve.backends.batch import Batch, Draws
+from tierserve.backends.batch import Batch, SamplingBatch
 from tierserve.backends.kv_pool import KVPool
 from tierserve.backends.loading import float_type
 from tierserve.backends.torch_backend import TorchBackend
-from tierserve.backends.triton.trials import covering_batches
+from tierserve.backends.triton.check_batches import covering_batches
 from tierserve.errors import KernelFault, TierserveError
 from tierserve.model.blocks import Network
 from tierserve.model.kv_layout import KVLayout, Paging
@@ -96,7 +96,9 @@ def _check_sampling(backend: Backend, logits: Tensor) -> None:
         return np.resize(np.array(values, np.float32), len(logits))
 
     keys = sampling.noise_keys(np.ones(1, np.int64), np.arange(len(logits)))
-    draws = Draws(cycle(0, 1, 0.7, 1.5), cycle(0, 0, 20).astype(np.int32), cycle(1, 0.5), cycle(0, 0, 0, 0, 0.1), keys)
+    draws = SamplingBatch(
+        cycle(0, 1, 0.7, 1.5), cycle(0, 0, 20).astype(np.int32), cycle(1, 0.5), cycle(0, 0, 0, 0, 0.1), keys
+    )
     got = backend.sample(logits.to(backend.setup.device), draws).cpu()
     wrong = int((got != sampling.sample(logits[:, : backend.setup.sampled_ids], draws)).sum())
     if wrong > 1:  # rounding may decide one close draw differently

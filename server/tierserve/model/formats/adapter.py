@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from tierserve.errors import ModelError
 from tierserve.model.config import COUNT, POSITIVE, Rule, parse_spec
-from tierserve.model.layout import Sources, tensor_shapes
 from tierserve.model.spec import Spec
+from tierserve.model.tensor_shapes import Sources, tensor_shapes
 
 Config = Mapping[str, Any]
 Item = TypeVar("Item")

@@ -21,9 +21,9 @@ from tierserve.model.formats.files import (
     stored_tensors,
 )
 from tierserve.model.formats.released import is_released, released_sources, released_spec
-from tierserve.model.layout import Shape, Sources, tensor_shapes
 from tierserve.model.model import LazyWeights
 from tierserve.model.spec import Spec
+from tierserve.model.tensor_shapes import Shape, Sources, tensor_shapes
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -14,8 +14,8 @@ from torch import Tensor
 from tierserve.errors import ModelError
 from tierserve.model.config import spec_json
 from tierserve.model.formats.files import SPEC_FILE, STORED_DTYPES, WEIGHTS_FILE
-from tierserve.model.layout import Shape, tensor_shapes
 from tierserve.model.model import Model
+from tierserve.model.tensor_shapes import Shape, tensor_shapes
 from tierserve.model.tokenization.vocabulary import vocabulary_files
 
 

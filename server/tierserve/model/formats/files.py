@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError, safe_open
 
 from tierserve.errors import ModelError
-from tierserve.model.layout import Shape
+from tierserve.model.tensor_shapes import Shape
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -22,8 +22,8 @@ from tierserve.model.formats.files import (
 )
 from tierserve.model.formats.hub_cache import FIRST_FILES, cached_copy, has_weights, note_whole_copy
 from tierserve.model.formats.released import is_released, released_spec
-from tierserve.model.layout import Shape
 from tierserve.model.spec import Spec
+from tierserve.model.tensor_shapes import Shape
 from tierserve.model.tokenization.tokenizer import MERGES_FILE, TOKENIZER_FILE, TOKENIZER_FILES, VOCAB_FILE
 from tierserve.model.tokenization.vocabulary import VOCABULARY_FILES
 

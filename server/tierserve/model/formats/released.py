@@ -9,9 +9,9 @@ from typing import Any
 
 from tierserve.errors import ModelError
 from tierserve.model.config import RULES, parse_spec, spec_json
-from tierserve.model.layout import Shape, Sources, tensor_shapes
 from tierserve.model.presets import PRESETS
 from tierserve.model.spec import Family, Spec
+from tierserve.model.tensor_shapes import Shape, Sources, tensor_shapes
 
 EMBEDDING, UP_PROJECTION = "embed_tokens.weight", "layers.0.mlp.up_proj.init"
 KEYS_NOT_IN_SHAPES = ("head_dim", "ffn_hidden", "supported", "norm_eps", "seq_len")  # the tensors do not tell these

@@ -28,8 +28,9 @@ class Columns:
 
     def choose(self, names: Sequence[str], place: str) -> str:
         found = self.candidates(names)
-        if sorted(found) == [MESSAGES, TEXT]:  # such a file was read as text before there was chat tuning
-            self.notes["Reading the column 'text'. For the conversations beside it, give --text-field messages."] = None
+        if len(found) > 1 and found.count(TEXT) == 1 and not self.named:  # the first release read such a file so
+            other = next(name for name in found if name != TEXT)
+            self.notes[f"Reading the column 'text'. For the one beside it, give --text-field {other}."] = None
             return TEXT
         if len(found) > 1:
             fix = "Name one with --text-field" if len(set(found)) > 1 else "Rename one"

@@ -26,7 +26,7 @@ struct Patch {
   int panel, first_row, rows;
 };
 
-// The sampling parameters of one output, from batch.py's Draws.
+// The sampling parameters of one output, from batch.py's SamplingBatch.
 struct Draw {
   float temperature, top_p, min_p;
   int top_k;

@@ -4,9 +4,9 @@ import math
 
 from torch import Tensor
 
-from tierserve.model.layout import matrix_shapes
 from tierserve.model.model import Model
 from tierserve.model.spec import Family
+from tierserve.model.tensor_shapes import matrix_shapes
 
 
 def dense_matrix(model: Model, layer: int, name: str, size: int, first_row: int = 0) -> Tensor:
