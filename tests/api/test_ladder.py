@@ -73,16 +73,19 @@ def test_a_pinned_rung_has_that_models_log_probabilities_to_the_bit(ladder, rung
         assert choice(ladder, tier="high", **body)["logprobs"] == choice(alone, **body)["logprobs"]
 
 
-def test_budgets_choose_a_rung_within_the_bounds(ladder):
-    def served(**terms):
-        return complete(ladder, prompt="Once", max_tokens=8, ignore_eos=True, **terms)["tier"]
+def test_budgets_choose_a_rung_within_the_bounds(rungs):
+    """With no calibration and so few steps, the rungs rank by size. Timed, such tiny ones can come in any order."""
+    with serving(list(rungs.values()), "--device", "cpu", "--kv-cache-mb", 32, "--no-calibrate") as ladder:
 
-    assert served() == served(latency_budget_ms=600_000) == "max"
-    assert served(latency_budget_ms=600_000, max_tier="low") == served(model="large:low") == "low"
-    assert served(latency_budget_ms=0.001) == "low"
-    assert served(latency_budget_ms=0.001, min_tier="medium") == "medium"
-    body = {"prompt": "Once", "latency_budget_ms": 0.001, "on_budget_miss": "reject"}
-    assert error(ladder.http.post(COMPLETIONS, json=body), 429)["code"] == "budget_unmeetable"
+        def served(**terms):
+            return complete(ladder, prompt="Once", max_tokens=2, ignore_eos=True, **terms)["tier"]
+
+        assert served() == served(latency_budget_ms=600_000) == "max"
+        assert served(latency_budget_ms=600_000, max_tier="low") == served(model="large:low") == "low"
+        assert served(latency_budget_ms=0.001) == "low"
+        assert served(latency_budget_ms=0.001, min_tier="medium") == "medium"
+        body = {"prompt": "Once", "latency_budget_ms": 0.001, "on_budget_miss": "reject"}
+        assert error(ladder.http.post(COMPLETIONS, json=body), 429)["code"] == "budget_unmeetable"
 
 
 def test_metrics_count_under_the_rung_that_wrote(ladder):

@@ -42,6 +42,7 @@ def check(variants):
     assert all(variant["buffers"] == [2, 2] for variant in decoding), "keys and values must be double-buffered"
 
 
+@pytest.mark.timeout(600)
 def test_every_kernel_compiles_for_every_card_with_no_spills():
     with ThreadPoolExecutor(2) as pool:
         for variants in pool.map(compiled, SHAPES, SHAPES.values()):
