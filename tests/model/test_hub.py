@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
@@ -12,6 +12,7 @@ from safetensors.torch import load, save
 
 from tests.backends.contract import GOLDEN
 from tests.folders import qwen_without_tokenizer_json
+from tests.hub_handler import HubHandler
 from tests.ladders import write_llama
 from tests.model.support import SMALL
 from tierserve.errors import ModelError
@@ -25,7 +26,7 @@ COMMIT, NEXT_COMMIT = "c0ffee" * 6 + "0123", "decade" * 6 + "4567"
 LLAMA = {"layers": 1, "width": 32, "heads": 2, "kv_heads": 1, "head_dim": 16}
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(HubHandler):
     def do_HEAD(self):
         listing = self.path.startswith("/api/models/")
         owner, name, _, revision, file = [*self.path.removeprefix("/api/models")[1:].split("/", 4), "", "", ""][:5]
@@ -52,19 +53,6 @@ class Handler(BaseHTTPRequestHandler):
             self.server.sent.append(file)
         etag = hashlib.sha256(files[file]).hexdigest()
         return self.answer(200, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}, files[file])
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def answer(self, status, headers, body=b""):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        return body
-
-    def log_message(self, *arguments):
-        pass
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import hashlib
 import json
 import threading
 from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -13,6 +13,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 
+from tests.hub_handler import HubHandler
 from tests.train.data_files import BYTES, arrow, parquet
 from tests.train.training import GOLDEN, assert_same_weights, command, refusal, stories, write_jsonl
 from tierserve.errors import TierserveError
@@ -108,7 +109,7 @@ def test_a_run_inside_its_data_resumes(run):
 COMMIT = "c0ffee" * 6 + "0123"
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(HubHandler):
     def do_HEAD(self):
         path = unquote(self.path).removeprefix("/api").removeprefix("/datasets/")
         owner, name, _, revision, file = [*path.split("/", 4), "", "", ""][:5]
@@ -126,19 +127,6 @@ class Handler(BaseHTTPRequestHandler):
         content = self.server.files[file]
         self.server.sent += [file] * (self.command == "GET")
         return self.answer(200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(content).hexdigest()}, content)
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def answer(self, status, headers, body=b""):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        return body
-
-    def log_message(self, *arguments):
-        pass
 
 
 @pytest.fixture
