@@ -60,8 +60,7 @@ class Executor:
         owners, rows, positions = _outputs(step)
         tiers = runs.tiers[owners]
         outputs: list[Output] = []
-        needs_logits = (table.wants_logprobs | table.processes_logits)[runs.slots]
-        if step.probing or np.count_nonzero(runs.scored) or np.count_nonzero(needs_logits):
+        if step.probing or np.count_nonzero(runs.scored) or np.count_nonzero(table.needs_logits(runs.slots)):
             sequences = [step.sequences[owner] for owner in owners.tolist()]
             outputs = list(zip(sequences, tiers.tolist(), positions.tolist(), strict=True))
         scoring = Scoring.needed(step, outputs, backend.setup.max_outputs)

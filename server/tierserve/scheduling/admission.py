@@ -76,15 +76,15 @@ class Admitter:
         elif rejecting and (shortfall := router.shortfall(indices)) is not None:
             return self._refusal(group, self._needed(group, shortfall, now), now)
 
-        tiers, admissions = router.assign(indices), list[Admission]()
+        tiers = router.assign(indices)
         for sequence, index in zip(group, indices, strict=True):
-            table.tier[sequence.slot] = tier = int(tiers[index])
+            table.tier[sequence.slot] = tiers[index]
             if not background:
                 sequence.degraded_below = router.idle_tier(index)
-            if not (admissions and sequence.request.sampling.choice):  # the answers to one prompt end together
-                predicted = now - first.arrival + router.predicted_end(tiers, index)
-            admissions.append(Admission(tier, predicted))
-        if background and rejecting and predicted > first.budget.total:
+        admissions = self._admissions(
+            group, lambda slot: router.predicted_end(tiers, router.forecast.index_of(slot)), now
+        )
+        if background and rejecting and admissions[-1].predicted > first.budget.total:
             tiers[indices] = first.max_tier  # a larger budget might raise its tier
             needed = now - first.arrival + RESEND_SECONDS + router.predicted_end(tiers, indices[-1])
             return self._refusal(group, needed * RESEND_ALLOWANCE, now)
@@ -110,13 +110,24 @@ class Admitter:
 
     def _admit_pinned(self, group: abc.Sequence[Sequence], now: float) -> list[Admission]:
         """Gives the admissions that the router would, without the cost of a forecast."""
-        backlog, admissions, waited = Backlog(self._state), list[Admission](), now - group[0].request.arrival
+        backlog = Backlog(self._state)
         for sequence in group:
-            sequence.degraded_below = tier = sequence.request.max_tier
-            if not (admissions and sequence.request.sampling.choice):
-                predicted = waited + backlog.likely_end(backlog.reqs.tier, backlog.index_of(sequence.slot), now)
-            admissions.append(Admission(tier, predicted))
+            sequence.degraded_below = sequence.request.max_tier
+        admissions = self._admissions(
+            group, lambda slot: backlog.likely_end(backlog.reqs.tier, backlog.index_of(slot), now), now
+        )
         self._state.traffic.arrived(now, inf, 0.0)
+        return admissions
+
+    def _admissions(
+        self, group: abc.Sequence[Sequence], seconds_left: abc.Callable[[int], float], now: float
+    ) -> list[Admission]:
+        """Each sequence's tier and predicted latency. `seconds_left` takes a slot."""
+        admissions, waited = list[Admission](), now - group[0].request.arrival
+        for sequence in group:
+            if not (admissions and sequence.request.sampling.choice):  # the answers to one prompt end together
+                predicted = waited + seconds_left(sequence.slot)
+            admissions.append(Admission(int(self._state.table.tier[sequence.slot]), predicted))
         return admissions
 
     def _cover(self, sequence: Sequence) -> None:

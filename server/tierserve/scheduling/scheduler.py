@@ -154,7 +154,7 @@ class Scheduler:
         everyone = runs.decode_only and len(sequences) == len(self.outputs.sequences) and not step.probing
         if not everyone or self.drafter.wants_to_draft or self._thinking.tracked or not self._no_budgets(now):
             return 0
-        if np.count_nonzero((table.wants_logprobs | table.processes_logits | ~table.running)[runs.slots]):
+        if np.count_nonzero(table.needs_logits(runs.slots) | ~table.running[runs.slots]):
             return 0
         length = table.length[runs.slots]
         room = np.minimum(np.minimum(table.limit, table.horizon)[runs.slots] - length, (1 - length) % PAGE_TOKENS)

@@ -54,6 +54,10 @@ class Columns:
         self.wants_logprobs: Flags = flags[8]  # its answer's log-probabilities are wanted
         self.allowed: Flags = flags[FLAGS:]  # by tier: whether the router may put it there
 
+    def needs_logits(self, slots: Ints) -> Flags:
+        """Whether more than the back end's sampler must see each one's logits."""
+        return self.wants_logprobs[slots] | self.processes_logits[slots]
+
     def select(self, slots: Ints) -> "Columns":
         """A copy of the columns for some requests."""
         counts, reals, flags = self._arrays
