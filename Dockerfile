@@ -1,5 +1,5 @@
-# docker build --target cpu  --build-arg TORCH_INDEX=... --tag tierserve:0.1.0-cpu .
-# docker build --target cuda --tag tierserve:0.1.0-cuda .
+# docker build --target cpu  --build-arg TORCH_INDEX=... --tag tierserve:0.2.0-cpu .
+# docker build --target cuda --tag tierserve:0.2.0-cuda .
 
 # Any Debian image with Python 3.11 or later and its headers. CUDA's libraries come in PyTorch's wheels.
 ARG BASE_IMAGE=python:3.11-slim-bookworm

@@ -89,7 +89,7 @@ spec:
               app.kubernetes.io/component: server
       containers:
         - name: server
-          image: "tierserve:0.1.0-cpu"
+          image: "tierserve:0.2.0-cpu"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:

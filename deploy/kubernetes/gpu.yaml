@@ -93,7 +93,7 @@ spec:
               app.kubernetes.io/component: server
       containers:
         - name: server
-          image: "tierserve:0.1.0-cuda"
+          image: "tierserve:0.2.0-cuda"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from tierserve.errors import InvalidRequest, ModelError, TierserveError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["LLM", "Completion", "InvalidRequest", "ModelError", "TierserveError", "ToolCall", "__version__"]
 
 if TYPE_CHECKING:

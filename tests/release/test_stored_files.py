@@ -9,6 +9,7 @@ import yaml
 
 from tests.deploy.chart import render
 from tests.release.record import BULKY, STORED, behaviour
+from tierserve import __version__
 from tierserve.bench.store import load_runs
 from tierserve.cli.main import main
 
@@ -48,6 +49,6 @@ def test_helm_values_make_the_same_objects(run, name):
     def by_name(objects):
         return {f"{each['kind']}/{each['metadata']['name']}": each for each in objects if each["kind"] not in BULKY}
 
-    old = json.loads((STORED / f"helm/{name}.objects.json").read_text())
+    old = json.loads((STORED / f"helm/{name}.objects.json").read_text().replace(":0.1.0-", f":{__version__}-"))
     new = render(run, yaml.safe_load((STORED / f"helm/{name}.values.yaml").read_text()))
     assert differences(by_name(old), by_name(new)) == []
