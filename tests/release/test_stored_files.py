@@ -1,6 +1,7 @@
 """What release c414a4f stored opens whole."""
 
 import json
+import re
 from dataclasses import asdict
 
 import pytest
@@ -47,8 +48,11 @@ def test_bench_results_load_whole_and_report_the_same_figures(tmp_path, capsys):
 @pytest.mark.parametrize("name", ["default", "gpu", "everything"])
 def test_helm_values_make_the_same_objects(run, name):
     def by_name(objects):
+        # The default image follows the version, and the training Job is named by a hash that covers its image.
+        text = json.dumps(objects).replace(":0.1.0-", f":{__version__}-")
+        objects = json.loads(re.sub(r"-train-[0-9a-f]{6}\b", "-train-HASH", text))
         return {f"{each['kind']}/{each['metadata']['name']}": each for each in objects if each["kind"] not in BULKY}
 
-    old = json.loads((STORED / f"helm/{name}.objects.json").read_text().replace(":0.1.0-", f":{__version__}-"))
+    old = json.loads((STORED / f"helm/{name}.objects.json").read_text())
     new = render(run, yaml.safe_load((STORED / f"helm/{name}.values.yaml").read_text()))
     assert differences(by_name(old), by_name(new)) == []
