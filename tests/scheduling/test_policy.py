@@ -192,6 +192,23 @@ def test_promises_and_cutoffs_hold_in_a_flood_of_both_on_an_unsteady_machine(slo
         assert sum(arrival > 1 for arrival in late) <= 0.01 * len(served)  # by then it knows the machine's speed
 
 
+@pytest.mark.parametrize("machine", ["cpu", "h100"])
+@pytest.mark.parametrize("mode", ["best_effort", "reject", "truncate"])
+def test_all_of_a_busy_engines_time_counts_towards_its_speed(machine, mode):
+    """Admitting a flood takes time between steps, and so does a plan that only cuts answers short."""
+    engine, observed = simulator(machine=MACHINES[machine]), []
+    engine.costs.observe = lambda work, seconds, now: observed.append(seconds)
+    submit(engine, Call(0, 8, 25, {"tier": "low"}))
+    began = engine.now
+    for _ in range(20):
+        engine.step()
+        engine.sleep(0.01)
+        submit(engine, Call(0, 64, 32, {"latency_budget_ms": 25, "on_budget_miss": mode}))
+    while engine.busy:
+        engine.step()
+    assert sum(observed) == pytest.approx(engine.now - began)
+
+
 def test_a_budget_that_no_server_could_keep_is_not_worth_a_retry():
     refusal = submit(simulator(), Call(0, 64, 32, {"latency_budget_ms": 10, "on_budget_miss": "reject"}))
     assert (refusal.cause, refusal.retry_after) == ("budget", None)

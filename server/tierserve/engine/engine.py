@@ -92,7 +92,7 @@ class Engine:
         else:
             self._record_in_flight()
         report = outputs.take_report()
-        if not (step and self.busy):  # a pause may follow, and it is no part of the next step
+        if not self.busy:  # a pause may follow, and it is no part of the next step
             self._began = None
         return report
 
