@@ -67,8 +67,9 @@ def run(options: Options) -> list[Figure]:
             uvloop.run(_round(server, iter(pending), seen))
             after = settle(server)
             _count({series: after[series] - before[series] for series in after}, others, counted)
-            memory.append(_memory(server))
-            print(f"Round {index + 1} of {rounds}: {memory[-1] / 1e6:.0f} MB", flush=True)
+            memory.append(sum(sizes := _memory(server)))
+            by_process = " + ".join(f"{size / 1e6:.0f}" for size in sizes)
+            print(f"Round {index + 1} of {rounds}: {by_process} = {memory[-1] / 1e6:.0f} MB", flush=True)
             before = after
         seconds = time.monotonic() - start
 
@@ -96,10 +97,10 @@ def run(options: Options) -> list[Figure]:
     ]
 
 
-def _memory(server: Server) -> int:
-    """What its processes have allocated, with pages that forked workers share counted once. Linux only."""
+def _memory(server: Server) -> list[int]:
+    """What each of its processes has allocated, the HTTP process first. Forked workers split the pages they share."""
     rollups = (Path(f"/proc/{each.pid}/smaps_rollup") for each in (server.process, *server.process.children(True)))
-    return sum(1024 * int(size) for path in rollups for size in re.findall(r"Pss_Anon: *(\d+)", path.read_text()))
+    return [1024 * int(size) for path in rollups for size in re.findall(r"Pss_Anon: *(\d+)", path.read_text())]
 
 
 def _errors(metrics: dict[str, float]) -> float:

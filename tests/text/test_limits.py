@@ -1,6 +1,7 @@
 """No template or grammar takes more than its share of time and memory, or keeps others waiting."""
 
 import json
+import operator
 import signal
 import subprocess
 import sys
@@ -141,6 +142,16 @@ def test_work_past_the_limit_really_stops():
         sandbox.run(spin)
     wait_for(lambda: not psutil.pid_exists(worker))
     assert sandbox.run(own_pid) != worker
+
+
+def test_an_idle_worker_does_not_keep_the_memory_of_a_large_job():
+    sandbox = Sandbox(int)
+    worker = psutil.Process(sandbox.run(own_pid))
+    before = worker.memory_info().rss
+    for megabytes in (24, 16, 8, 4):
+        assert not sandbox.run(partial(operator.is_, "x" * megabytes * 2**20))
+    assert sandbox.run(own_pid) == worker.pid
+    assert worker.memory_info().rss - before < 2 * 2**20
 
 
 def test_a_sandbox_outlives_its_processes_and_they_end_with_it():

@@ -26,8 +26,13 @@ State = TypeVar("State")
 Result = TypeVar("Result")
 
 MAX_IDLE_WORKERS = 4
-# The fork server must have only one thread, since a fork copies no others.
-ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+ENVIRONMENT = {
+    # The fork server must have only one thread, since a fork copies no others.
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    # Unless this is set, glibc raises it, and an idle worker keeps the memory of its largest job.
+    "MALLOC_MMAP_THRESHOLD_": str(128 * 1024),
+}
 _MEMORY_IN_USE = Path("/proc/self/statm")
 
 
