@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 
@@ -12,6 +13,7 @@ from tierserve.bench.summary import summarize
 from tierserve.bench.workload import Call, merge, poisson, with_bursts, with_fields
 from tierserve.model.ladder import Ladder
 from tierserve.scheduling.messages import Refusal
+from tierserve.scheduling.router import Router
 
 
 @pytest.mark.parametrize("tier", TIERS)
@@ -190,6 +192,17 @@ def test_promises_and_cutoffs_hold_in_a_flood_of_both_on_an_unsteady_machine(slo
         late = [r.call.arrival for r in served if 1000 * r.latency > r.call.fields["latency_budget_ms"]]
         assert len(late) <= 0.05 * len(served)
         assert sum(arrival > 1 for arrival in late) <= 0.01 * len(served)  # by then it knows the machine's speed
+
+
+@pytest.mark.parametrize("multiple", [0.1, 1, 2, 5])
+def test_a_refusal_takes_few_forecasts_and_asks_for_a_larger_budget(multiple):
+    budget = multiple * alone("max")
+    calls = with_fields(poisson(200, 200, 64, 32), latency_budget_ms=budget, on_budget_miss="reject")
+    with patch("tierserve.scheduling.admission.Router", side_effect=Router) as forecasts:
+        needed = [result.needed_ms for result in drive(simulator(), calls) if result.status == "rejected"]
+    assert len(needed) > 100
+    assert min(needed) > budget
+    assert forecasts.call_count < 4 * len(calls)
 
 
 @pytest.mark.parametrize("machine", ["cpu", "h100"])

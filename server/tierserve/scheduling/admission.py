@@ -150,13 +150,17 @@ class Admitter:
         return budget.met(first, first + step * max(tokens - 1, 0), tokens)
 
     def _needed(self, group: abc.Sequence[Sequence], shortfall: float | None, now: float) -> float:
-        """The smallest total budget that would be admitted now. It overwrites the slots' budgets."""
-        table, slots, needed = self._state.table, [sequence.slot for sequence in group], 0.0
+        """About the smallest total budget that would be admitted now. It overwrites the slots' budgets."""
+        table, slots, budget = self._state.table, [sequence.slot for sequence in group], group[0].request.budget
+        # Each try costs a forecast, and a flood is mostly refusals. So it starts at a total that
+        # has failed, and each try adds more than the last.
+        needed = budget.total if budget.first_token == budget.per_token == inf else 0.0
         table.first_token[slots] = table.per_token[slots] = inf
         table.covered_length[slots] = table.limit[slots] * (table.open_ended[slots] & (not group[0].request.unlimited))
-        waited, cushion = now - float(table.arrival[slots[0]]), self._state.policy.cushion
+        waited, growth = now - float(table.arrival[slots[0]]), 1 / (1 - self._state.policy.cushion)
         while shortfall is not None:
-            needed = max(waited + RESEND_SECONDS + shortfall, needed) / (1 - cushion) * RESEND_ALLOWANCE
+            growth *= RESEND_ALLOWANCE
+            needed = max(waited + RESEND_SECONDS + shortfall, needed) * growth
             table.total[slots] = needed
             router = Router(self._state, now)
             shortfall = router.shortfall([router.forecast.index_of(slot) for slot in slots])
