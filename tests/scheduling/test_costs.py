@@ -77,6 +77,25 @@ def test_short_steps_that_lose_time_slices_count_in_full(costs):
     assert costs.seconds(work) == pytest.approx(usual + 0.01, rel=0.2)
 
 
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda rng: rng.lognormvariate(0, 0.5),
+        lambda rng: 1 + 5 * (rng.random() < 0.1),
+        lambda rng: 1 + 1000 * (rng.random() < 0.002),
+    ],
+    ids=["spread", "time slices", "stalls"],
+)
+def test_a_long_noisy_spell_leaves_the_forecast_after_a_pause_as_it_was(noise):
+    costs, rng, now = uncalibrated("shell"), random.Random(0), 0.0
+    usual = costs.seconds(work := work_of(costs, (4, 100, 1)))
+    for _ in range(20_000):
+        now += (seconds := usual * noise(rng))
+        costs.observe(work, seconds, now)
+    costs.note_idle(now + 60)
+    assert 0.9 * usual < costs.seconds(work) < 1.6 * usual
+
+
 def test_one_stall_is_soon_forgotten(costs):
     work = work_of(costs, (4, 0, 1))
     usual = costs.seconds(work)

@@ -79,22 +79,24 @@ class CostFit:
 
     def calibrate(self, samples: Sequence[Sample]) -> None:
         self._units *= np.median([seconds / self.seconds(work) for work, seconds in samples])  # they are a small CPU's
-        self._anchor += CALIBRATION_WEIGHT * self._equations(samples)
+        self._anchor += CALIBRATION_WEIGHT * self._equations(samples, [seconds for _, seconds in samples])
         self._adopt(_non_negative_fit(self._anchor))
 
     def refit(self, samples: Sequence[Sample]) -> None:
-        self._recent = self._recent * exp(-len(samples) / FIT_MEMORY) + self._equations(samples)
+        # Errors are relative to the forecast. Relative to the noisy times themselves, the short ones would weigh more.
+        equations = self._equations(samples, [self.seconds(work) for work, _ in samples])
+        self._recent = self._recent * exp(-len(samples) / FIT_MEMORY) + equations
         self._adopt(_non_negative_fit(self._anchor + self._recent))
 
-    def _equations(self, samples: Sequence[Sample]) -> Floats:
-        """The normal equations [XᵀX | Xᵀ1] for the least relative error."""
+    def _equations(self, samples: Sequence[Sample], scales: Sequence[float]) -> Floats:
+        """The normal equations [XᵀX | Xᵀy] for the least error, with each sample's in units of its scale."""
         works, seconds = zip(*samples, strict=True)
         below = np.array([[0, *work.rows, *work.outputs] for work in works]).cumsum(1)
         starts, stops, weights = np.array(self._parts).T
         counts = np.minimum(below[:, stops] - below[:, starts], len(self._basis) - 1)
         plain = [(1, w.runs, sum(w.outputs), sum(w.rows), w.stalled, w.kv_read, w.kv_pairs) for w in works]
-        terms = np.hstack([plain, weights @ self._basis[counts]]) * self._units / np.array(seconds)[:, None]
-        return np.column_stack([terms.T @ terms, terms.sum(0)])
+        terms = np.hstack([plain, weights @ self._basis[counts]]) * self._units / np.array(scales)[:, None]
+        return np.column_stack([terms.T @ terms, terms.T @ np.divide(seconds, scales)])
 
     def _adopt(self, factors: Floats) -> None:
         costs: list[float] = (factors * self._units).tolist()

@@ -12,6 +12,8 @@ from tierserve.scheduling.table import Floats, Ints
 
 SPEED_MEMORY = 0.7  # seconds of steps over which the speed is averaged
 TREND_MEMORY = 15.0  # the same, for the speed that the fits leave out; a short one would hide their own errors
+# The fits take in a little of the trend. Else only their product is measured, and any bias drives them apart for ever.
+TREND_KEPT = 0.8
 IDLE_MEMORY = 5.0  # seconds without steps in which a slowdown is forgotten, or refusals would last for ever
 INITIAL_SWING = 0.03  # until swings have been measured
 REFIT_EVERY = 32  # steps of a rung...
@@ -128,7 +130,7 @@ class StepCosts:
         self.swing += (abs(self._speed.value / self._trend.value - 1) - self.swing) * (1 - exp(-seconds / TREND_MEMORY))
         self._observed_at = now
         samples = self._samples[work.rung]
-        samples.append((work, min(seconds, forecast * OUTLIER) / self._trend.value))
+        samples.append((work, seconds / self._trend.value**TREND_KEPT))
         if len(samples) % REFIT_EVERY == 0 and sum(seconds for _, seconds in samples) > REFIT_SECONDS:
             self._refit(self.fits[work.rung], samples)
 
