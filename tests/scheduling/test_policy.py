@@ -194,6 +194,26 @@ def test_promises_and_cutoffs_hold_in_a_flood_of_both_on_an_unsteady_machine(slo
         assert sum(arrival > 1 for arrival in late) <= 0.01 * len(served)  # by then it knows the machine's speed
 
 
+def promise_at_low(arrival, multiple):
+    fields = {"tier": "low", "latency_budget_ms": multiple * alone("low"), "on_budget_miss": "reject"}
+    return Call(arrival, 64, 32, fields)
+
+
+def test_a_later_promise_never_breaks_an_earlier_one_when_the_machine_slows_a_little():
+    def first_is_kept(arrival):
+        slowed = simulator().now + arrival + 0.03
+        engine = simulator(machine=replace(STEADY, slowdown=lambda now: 1.15 if now > slowed else 1.0))
+        return drive(engine, [promise_at_low(0, 1.3), *[promise_at_low(arrival, 2.6)] * 6])[0].kept
+
+    assert all(first_is_kept(step * alone("low") / 20_000) for step in range(2, 20))
+
+
+@pytest.mark.parametrize("mode", ["best_effort", "truncate"])
+def test_a_stream_of_budgets_that_ask_no_promise_breaks_none(mode):
+    others = with_fields(poisson(30, 40, 64, 32), latency_budget_ms=1.3 * alone("low"), on_budget_miss=mode)
+    assert drive(simulator(), [promise_at_low(0, 1.15), *others])[0].kept
+
+
 @pytest.mark.parametrize("multiple", [0.1, 1, 2, 5])
 def test_a_refusal_takes_few_forecasts_and_asks_for_a_larger_budget(multiple):
     budget = multiple * alone("max")

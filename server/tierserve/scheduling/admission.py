@@ -79,6 +79,9 @@ class Admitter:
         tiers = router.assign(indices)
         for sequence, index in zip(group, indices, strict=True):
             table.tier[sequence.slot] = tiers[index]
+            # A promise was checked at this place in the order. If its prompt moved up, it would break earlier ones.
+            if table.promised[sequence.slot] and tiers[index] == forecast.reqs.tier[index]:
+                table.prompt_due[sequence.slot] = now + forecast.next_due[index]
             if not background:
                 sequence.degraded_below = router.idle_tier(index)
         admissions = self._admissions(

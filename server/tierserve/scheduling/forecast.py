@@ -156,4 +156,6 @@ class Forecast(Backlog):
         reading = costs.slowdown * prices.row[reqs.tier] * (reqs.length - 1 - reqs.computed)
         even = (last_due + (self.now - reqs.advanced_at) - reading) / tokens
         due: Floats = last_due - (tokens - 1) * np.maximum(np.minimum(easy, even), INSTANT)
-        return due
+        held = (written == 0) & (reqs.prompt_due > 0)
+        # Never after its last token, or a claim would not count its own request.
+        return np.where(held, np.maximum(due, np.minimum(reqs.prompt_due - self.now, last_due)), due)

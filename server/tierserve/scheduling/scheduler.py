@@ -102,6 +102,8 @@ class Scheduler:
         if requests[0].budget:
             budget, policy = requests[0].budget, self.state.policy
             interval = min(self._review_interval(now), min(budget.total, budget.first_token) / policy.reviews)
+            if budget.on_miss != "reject" and table.promised.any():  # one step for it could already break a promise
+                interval = 0
             self._review_at = min(self._review_at, self._reviewed_at + interval)
         return result
 
@@ -174,6 +176,7 @@ class Scheduler:
             self.outputs.report.moves.append((int(table.tier[slot]), tier))
             recent = now - table.moved_at[slot] < self.state.policy.patience
             table.moves[slot], table.moved_at[slot] = table.moves[slot] * recent + 1, now
+        table.prompt_due[slot] = 0  # it was for the old tier's pace
         self.queues.move(sequence, tier)
         self._stop_climbs(sequence)
 

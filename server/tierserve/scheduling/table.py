@@ -7,7 +7,7 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
-COUNTS, REALS, FLAGS = 16, 12, 9  # columns of each type, besides those by tier
+COUNTS, REALS, FLAGS = 16, 13, 9  # columns of each type, besides those by tier
 
 
 class Columns:
@@ -41,7 +41,8 @@ class Columns:
         self.advanced_at: Floats = reals[5]  # when it was last in a step
         self.moved_at: Floats = reals[6]
         self.covered_length: Floats = reals[7]  # if not 0, the length that must fit its budget at its lowest tier
-        self.filters: Floats = reals[8:REALS]  # temperature, top-k, top-p and min-p
+        self.prompt_due: Floats = reals[8]  # if not 0, its pace makes its prompt due no sooner than this
+        self.filters: Floats = reals[9:REALS]  # temperature, top-k, top-p and min-p
 
         self.running: Flags = flags[0]  # it is among the `max_running` that hold pages
         self.promised: Flags = flags[1]  # it was admitted under `reject`
