@@ -34,8 +34,10 @@ def ours(streams: int, seconds: float | None, steps: int) -> float:
 
 
 def released(checkout: Path, *case: float | None) -> float:
-    command = [sys.executable, "-m", "benchmarks.host_time.release", json.dumps(case)]
-    return float(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(checkout / "server")}))
+    # -S, or an editable install's import hook would find this checkout's package first.
+    command = [sys.executable, "-S", "-m", "benchmarks.host_time.release", json.dumps(case)]
+    path = os.pathsep.join([str(checkout / "server"), *sys.path])
+    return float(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path}))
 
 
 def measure(release: Path | None, steps: int) -> Iterator[Figure]:
