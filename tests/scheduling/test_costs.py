@@ -1,12 +1,17 @@
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from benchmarks.budgets.simulator import Machine
-from tests.scheduling.simulating import ladder_of, simulator
+from benchmarks.budgets.simulator import Machine, Simulator
+from tests.scheduling.simulating import STEADY, ladder_of, simulator, submit
+from tests.serving import SHELL
 from tierserve.backends.batch import Batch
+from tierserve.bench.workload import Call
 from tierserve.engine.calibration import footprint_of
+from tierserve.model.ladder import Ladder, Rung
+from tierserve.model.source import open_model
 from tierserve.scheduling.costs import StepCosts
 
 
@@ -113,3 +118,13 @@ def test_the_margin_follows_the_swings_in_speed(costs):
             costs.observe(work, usual * (1 + size * (step // 100 % 2)), 0.0)
         swings.append(costs.swing)
     assert swings[0] < 0.01 and swings[1] > 0.05
+
+
+def test_a_larger_tier_costs_more_even_where_noise_hides_what_weights_cost():
+    tiny, busy = Ladder.of([Rung(open_model(str(SHELL)))]), replace(STEADY, noise=1.5, host=1e-5)
+    for seed in range(530, 600):
+        engine = Simulator(tiny, machine=busy, seed=seed, frames=4096)
+        prices = engine.costs.prices
+        for seconds in (prices.step + prices.stream, prices.row):
+            assert (seconds[1:] > seconds[:-1] * (1 + 1e-12)).all(), seed  # by more than rounding
+        assert submit(engine, Call(0, 3, 4, {"latency_budget_ms": 0.001}))[0].tier == 0

@@ -17,6 +17,7 @@ KNEES = (0, 3, 6, 12, 48, 192)  # row counts at which a matrix's cost may turn u
 FIT_MEMORY = 1000  # steps
 CALIBRATION_WEIGHT = 3.0  # in steps
 PRIOR_WEIGHT = 1e-3  # just enough to settle the terms that no step has exercised
+LEAST_FACTOR = 1e-6  # no work is free, or tiers could tie and rounding would choose among them
 
 # Seconds on a small CPU for a step, a run, an output, a row, a stall, a KV value read, and one attended to by a row.
 PLAIN_UNITS = (2e-4, 2e-5, 2e-5, 1e-6, 2e-5, 1e-10, 1e-11)
@@ -99,7 +100,7 @@ class CostFit:
         return np.column_stack([terms.T @ terms, terms.T @ np.divide(seconds, scales)])
 
     def _adopt(self, factors: Floats) -> None:
-        costs: list[float] = (factors * self._units).tolist()
+        costs: list[float] = (np.maximum(factors, LEAST_FACTOR) * self._units).tolist()
         self.per_step, self.per_run, self.per_output, self.per_row, self.per_stall = costs[:5]
         self.per_read, self.per_pair = costs[5:7]
         self.curve: list[float] = (self._basis @ costs[7:]).tolist()  # seconds for one weight, by rows

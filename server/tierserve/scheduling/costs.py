@@ -63,7 +63,7 @@ class Prices:
             self.pair[index] = fit.per_pair * footprint.kv_values[tier.level]
             self.context[index] = fit.per_read * footprint.kv_values[tier.level] + self.pair[index]
             slope = (curve[-1] - curve[1]) / (len(curve) - 2)
-            self.row[index] = max(fit.per_row + trunk * slope, 1e-9)  # a fit may find rows free
+            self.row[index] = fit.per_row + trunk * slope
             self._saving[index] = trunk * (slope * np.arange(len(curve) - 1) - (curve[1:] - curve[1]))
         self.stall = max(fit.per_stall for fit in fits)  # paid once, since the steps after the first overlap
         self.step = self.own + self.shared.cumsum()  # of a step with that tier alone in it
