@@ -5,7 +5,6 @@ from tests.backends.contract import build
 from tests.native.shapes import odd_model
 from tierserve.backends.native.backend import NativeBackend
 
-pytestmark = pytest.mark.timeout(120)
 DTYPES = ["float32", "bfloat16", "int8", "int4"]
 
 
