@@ -1,6 +1,7 @@
 """What the policy does for users, in the simulator."""
 
 import math
+import random
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -179,6 +180,32 @@ def test_reject_keeps_its_promises_with_room_to_spare_under_a_flood():
     assert sum(1000 * result.latency < 0.98 * budget for result in accepted) >= 0.95 * len(accepted)
 
 
+@pytest.mark.parametrize("family", ["shell", "ladder"])
+@pytest.mark.parametrize(("prompt", "output"), [(16, 64), (100, 32), (200, 32), (400, 16)])
+@pytest.mark.parametrize("multiple", [2.5, 4, 6])
+def test_a_steady_machine_keeps_every_promise_of_a_flood_whatever_its_shape(family, prompt, output, multiple):
+    """A prompt that must wait for earlier answers to end cannot share their steps."""
+    budget = multiple * alone("low", prompt, output, family)
+    calls = poisson(200, 200 / (4 * budget / 1000), prompt, output)
+    results = drive(simulator(family), with_fields(calls, latency_budget_ms=budget, on_budget_miss="reject"))
+    accepted = [result for result in results if result.status == "ok"]
+    assert len(accepted) > 2 * multiple
+    assert all(result.kept for result in accepted)
+
+
+def test_a_steady_machine_keeps_every_promise_of_a_flood_of_mixed_sizes_and_budgets():
+    rng = random.Random(0)
+    calls = [
+        Call(call.arrival, rng.choice([30, 100, 400]), rng.choice([8, 32, 100])).with_fields(
+            latency_budget_ms=rng.uniform(1000, 10_000), on_budget_miss="reject"
+        )
+        for call in poisson(400, 15, 1, 1)
+    ]
+    accepted = [result for result in drive(simulator(), calls) if result.status == "ok"]
+    assert 150 < len(accepted) < 350
+    assert all(result.kept for result in accepted)
+
+
 @pytest.mark.parametrize("slowdown", [lambda now: 1.0, lambda now: 1.3 + 0.25 * math.sin(4 * now)])
 def test_promises_and_cutoffs_hold_in_a_flood_of_both_on_an_unsteady_machine(slowdown):
     calls = [
@@ -222,7 +249,7 @@ def test_a_refusal_takes_few_forecasts_and_asks_for_a_larger_budget(multiple):
         needed = [result.needed_ms for result in drive(simulator(), calls) if result.status == "rejected"]
     assert len(needed) > 100
     assert min(needed) > budget
-    assert forecasts.call_count < 4 * len(calls)
+    assert forecasts.call_count < 3 * len(calls)
 
 
 @pytest.mark.parametrize("machine", ["cpu", "h100"])

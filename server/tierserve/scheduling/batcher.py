@@ -16,7 +16,7 @@ from tierserve.scheduling.table import Flags, Floats, Ints
 class Batcher:
     def __init__(self, state: State, max_rows: int, max_outputs: int) -> None:
         self.state, self.max_rows, self.max_outputs = state, max_rows, max_outputs
-        self.rungs = np.array([tier.rung for tier in state.lineup.tiers])
+        self.rungs = state.rungs
         self.levels = np.array([tier.level for tier in state.lineup.tiers])
         self._served = np.zeros(self.rungs[-1] + 1)  # seconds by rung, so that rungs take turns evenly
         self._credit = 0.0  # seconds that are owed to the ready requests that steps leave out

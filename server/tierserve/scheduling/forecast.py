@@ -118,6 +118,29 @@ class Forecast(Backlog):
         seconds: Floats = reading.take(self.last_counted, -1) + answers + self._weights(steps)
         return seconds
 
+    def unshared(self, tiers: Ints, need: Floats) -> Floats:
+        """By claim, the time of the steps that `need` takes to be shared, but that pass before its prompt is read.
+
+        An earlier claim that does not count a prompt lets it in only as its slack allows, a little with each step.
+        """
+        state, tier = self.state, tiers[self.owner]
+        step, rung = state.costs.slowdown * state.costs.prices.step[tier], state.rungs[tier]
+        reading = self.costs(tiers[None])[0][0]
+        waiting, so_far = (reading[self.owner] > 0).nonzero()[0], reading.cumsum()
+        # These three are by waiting claim and earlier claim.
+        unread = so_far[self.owner[waiting], None] - so_far[self.last_counted]
+        blocks = (unread > 0) & (rung[waiting, None] == rung)  # other rungs' steps are never taken to be shared
+        shorter_by = np.maximum(self.steps - self.steps[waiting, None], 0)
+        waited = np.zeros(len(need))  # steps
+        while True:  # an earlier claim may itself be waiting
+            slack = np.maximum(self.room - (need + self.reserve + waited * step) * state.margin, INSTANT)
+            passed = waited + self.steps * np.minimum(unread / slack, 1)
+            longest = (passed - shorter_by).max(1, where=blocks, initial=0)
+            settled, waited[waiting] = (longest < waited[waiting] + 1).all(), longest
+            if settled:
+                seconds: Floats = waited * step
+                return seconds
+
     @cached_property
     def _present_need(self) -> Floats:
         need: Floats = self.need(self.reqs.tier[None])[0] + self.reserve

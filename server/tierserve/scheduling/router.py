@@ -87,18 +87,21 @@ class Router:
 
     def shortfall(self, new: list[int]) -> float | None:
         """None if the new requests can be promised. Otherwise, a time from now that they would need at the least."""
-        forecast = self.forecast
+        forecast, reqs = self.forecast, self.forecast.reqs
         need = forecast.need(self._fastest[None])[0]
+        need += forecast.unshared(self._fastest, need) * reqs.promised[forecast.owner]
         broken = self._broken(need)
         broken[: forecast.first_claim[new].min()] = False
         if not broken.any() and self._paces(1.0)[self._fastest[new], new].all():
             return None
-        # A later deadline must be past the last claim that it now pushes over, and then hold by itself.
-        own = (forecast.owner == max(new)).nonzero()[0][-1]
+        # With a later deadline, its next token must fall due after the claims that it breaks, and its own must hold.
+        last = max(new)
+        own = (forecast.owner == last).nonzero()[0][-1]
         behind = max([own, *broken.nonzero()[0][-1:]])
-        return float(
-            max((need[behind] + forecast.reserve[own]) * self._state.margin, forecast.due[behind] * (behind > own))
-        )
+        pushed = forecast.due[broken & ~np.isin(forecast.owner, new)].max(initial=-inf)
+        only_total = reqs.first_token[last] == reqs.per_token[last] == inf  # else other budgets set the next token
+        writing = forecast.last_due[last] - forecast.next_due[last] if only_total else 0
+        return float(max((need[behind] + forecast.reserve[own]) * self._state.margin, pushed + writing))
 
     def predicted_end(self, tiers: Ints, index: int) -> float:
         """When a request is likely to end, in seconds from now."""

@@ -9,7 +9,7 @@ from tierserve.model.lineup import Lineup, Relation
 from tierserve.scheduling.costs import StepCosts
 from tierserve.scheduling.kv_cache import KVCache
 from tierserve.scheduling.policy import Policy
-from tierserve.scheduling.table import Flags, RequestTable
+from tierserve.scheduling.table import Flags, Ints, RequestTable
 from tierserve.scheduling.traffic import Traffic
 
 
@@ -27,6 +27,11 @@ class State:
     def keeps_kv(self) -> Flags:
         """Whether a request keeps its KV when it moves, as [from tier, to tier]."""
         return np.not_equal(self.lineup.relations, Relation.APART)
+
+    @cached_property
+    def rungs(self) -> Ints:
+        """Each tier's rung."""
+        return np.array([tier.rung for tier in self.lineup.tiers])
 
     @property
     def margin(self) -> float:
