@@ -35,11 +35,12 @@ class Replicas:
         try:
             for replica in self.first:
                 time.sleep(pause)
-                self._held += _wait_until_busy(replica)
+                self._held += _wait_for_any(replica, "requests_running")  # to stop an idle replica would show nothing
                 replica.process.terminate()
                 self._statuses.append(replica.process.wait(60))
                 self._renewed.append(self._start(replica.port))
-                time.sleep(1)  # for the proxy's next check
+                # Until the proxy has found the new replica, the other one is all that it has.
+                _wait_for_any(self._renewed[-1], "requests_total", outcome="completed")
             time.sleep(pause)
         finally:
             self.rolled.set()
@@ -58,9 +59,9 @@ class Replicas:
         return self._stack.enter_context(self._options.serve("--threads", threads, port=port))
 
 
-def _wait_until_busy(replica: Server) -> float:
-    """To stop an idle replica would show nothing. Gives the number of requests that it is running."""
-    deadline = time.monotonic() + 10
-    while not (running := total(replica.metrics(), "requests_running")) and time.monotonic() < deadline:
+def _wait_for_any(replica: Server, metric: str, **labels: str) -> float:
+    """The metric's total as soon as it is above zero, or zero after a while."""
+    deadline = time.monotonic() + 30
+    while not (count := total(replica.metrics(), metric, **labels)) and time.monotonic() < deadline:
         time.sleep(0.01)
-    return running
+    return count

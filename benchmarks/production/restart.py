@@ -4,6 +4,7 @@ Nobody tells the proxy: each replica just gets a SIGTERM, and the other carries 
 """
 
 import asyncio
+from collections import Counter
 from contextlib import ExitStack
 from itertools import takewhile
 
@@ -42,12 +43,14 @@ def run(options: Options) -> list[Figure]:
         rolling = pair.figures()
 
     tokens = sum(result.tokens for result in results)
+    errors = Counter(result.error for result in results if result.status != "ok")
     return [
         Figure("requests", len(results)),
         Figure("requests a second", rate),
         Figure("budget, ms", 1000 * BUDGET * idle),
         *rolling,
-        Figure("failed requests", sum(result.status != "ok" for result in results), at_most=0),
+        Figure("failed requests", errors.total(), at_most=0),
+        *(Figure(f"  {error}", count, at_most=0) for error, count in errors.most_common()),
         Figure("budgets kept, %", percent_kept(results), at_least=95),
         Figure("tokens at the top tier, %", 100 * sum(r.tier_tokens.get("max", 0) for r in results) / max(tokens, 1)),
     ]
